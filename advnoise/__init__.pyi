@@ -1,0 +1,92 @@
+from . import data, experiment, io, metrics, models, plot, training, transfer
+from .attacks.apgd import APGD
+from .attacks.base import Attack, Custom, Result
+from .attacks.compose import Cascade, Restarts
+from .attacks.deepfool import DeepFool
+from .attacks.fmn import FMN
+from .attacks.functional import (
+    apgd,
+    bim,
+    deepfool,
+    fgsm,
+    fmn,
+    lbfgs,
+    one_pixel,
+    pgd,
+    square,
+    targeted_bim,
+    worst_case,
+)
+from .attacks.gradient import BIM, FGSM, PGD
+from .attacks.lbfgs import LBFGS
+from .attacks.one_pixel import OnePixel
+from .attacks.square import Square
+from .attacks.transforms import DiverseInputs, Momentum, Smoothing
+from .attacks.worst_case import WorstCase
+from .core.classifier import NoGradientError
+from .core.diagnostics import AdvnoiseWarning
+from .core.fast.options import speed
+from .core.search import Search
+from .evaluation import evaluate
+from .noise import apply_noise
+from .report import Curve, Report
+from .universal.augmentations import ResizeCropRotate
+from .universal.base import Fit, FitInterrupted
+from .universal.deepfool import DeepFoolNoise
+from .universal.gradient import UniversalNoise, universal_noise
+
+__version__: str
+
+__all__ = [
+    "data",
+    "experiment",
+    "io",
+    "metrics",
+    "models",
+    "plot",
+    "training",
+    "transfer",
+    "APGD",
+    "Attack",
+    "Custom",
+    "Result",
+    "Cascade",
+    "Restarts",
+    "DeepFool",
+    "FMN",
+    "apgd",
+    "bim",
+    "deepfool",
+    "fgsm",
+    "fmn",
+    "lbfgs",
+    "one_pixel",
+    "pgd",
+    "square",
+    "targeted_bim",
+    "worst_case",
+    "BIM",
+    "FGSM",
+    "PGD",
+    "LBFGS",
+    "OnePixel",
+    "Square",
+    "DiverseInputs",
+    "Momentum",
+    "Smoothing",
+    "WorstCase",
+    "NoGradientError",
+    "AdvnoiseWarning",
+    "speed",
+    "Search",
+    "evaluate",
+    "apply_noise",
+    "Curve",
+    "Report",
+    "ResizeCropRotate",
+    "Fit",
+    "FitInterrupted",
+    "DeepFoolNoise",
+    "UniversalNoise",
+    "universal_noise",
+]

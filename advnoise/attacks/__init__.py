@@ -1,0 +1,1 @@
+"""Per-image attacks: one batch in, one batch out."""

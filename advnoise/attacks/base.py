@@ -1,0 +1,233 @@
+"""What all attacks share: their common settings, and the way from a call to a search and back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from advnoise.core.classifier import Classifier
+from advnoise.core.common import CommonSettings
+from advnoise.core.diagnostics import gradient_notes, warn
+from advnoise.core.goal import Goal, Target
+from advnoise.core.labels import Labels
+from advnoise.core.norms import NORMS
+from advnoise.core.pixels import (
+    check_batch,
+    holds_data,
+    in_layout_of,
+)
+from advnoise.core.search import Search
+from advnoise.core.settings import check_count, with_settings
+from advnoise.core.state import entry_point, seeded
+from advnoise.core.threat import Threat, broadcast_mask
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Result:
+    """What :meth:`Attack.run` found, on the device of the images that it was given."""
+
+    images: Tensor
+    """The adversarial images."""
+    success: Tensor
+    """Whether each meets the goal, shape (N,). One that met it before the attack counts."""
+    distance: Tensor
+    """The size of each change, in the attack's norm and in pixel units, shape (N,)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attack(CommonSettings, ABC):
+    """The settings that every attack has. Subclasses add theirs, and define :meth:`perturb`.
+
+    Args:
+        eps: The largest change, in the units of ``bounds``.
+        norm: How a change is measured: ``"linf"``, ``"l2"`` or ``"l1"``.
+        target: The class to reach: an index, one index per image, a name that the model knows,
+            ``"least_likely"`` or ``"random"``. Without it, any wrong class will do.
+        k: Push the label out of the top k classes, or pull the target into them.
+        mask: Ones where pixels may change, in any shape that broadcasts against the images.
+        eight_bit: Keep to the 256 levels of an image file, so that saving loses nothing and success
+            is that of the saved pixels.
+        bounds: The range of the pixels.
+        normalization: ``(mean, std)``, if the images are already normalised and the model expects
+            them so. ``eps`` stays in pixel units, and the images come back normalised.
+        seed: Makes the call repeatable, and leaves the global generators untouched.
+
+    Example:
+        >>> class Guess(advnoise.Attack):
+        ...     def perturb(self, search):
+        ...         return search.threat.sample()
+        >>> Guess(eps=8 / 255)(model, images, labels).shape
+        torch.Size([4, 3, 32, 32])
+    """
+
+    k: int = 1
+    mask: Tensor | None = field(default=None, repr=False)
+    eight_bit: bool = False
+
+    stops_early: ClassVar[bool] = False
+    """Whether a plain call returns each image as soon as it meets the goal."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("k", self.k)
+
+    @abstractmethod
+    def perturb(self, search: Search) -> Tensor:
+        """The algorithm: give one point per image, in pixel units."""
+
+    def __call__(
+        self,
+        model: nn.Module,
+        images: Tensor,
+        labels: Labels | None = None,
+        *,
+        target: Target | None = None,
+    ) -> Tensor:
+        """Give adversarial images, with the shape, dtype, device and layout of ``images``.
+
+        Args:
+            model: Any module from images to logits or probabilities. It is left as it was.
+            images: A batch of any shape, (N, ...).
+            labels: The true classes. Without them, the model's own predictions stand in.
+            target: Replaces the setting of that name for this call.
+        """
+        return with_settings(self, target=target).generate(model, images, labels, self.stops_early)
+
+    @entry_point
+    def run(
+        self,
+        model: nn.Module,
+        images: Tensor,
+        labels: Labels | None = None,
+        *,
+        target: Target | None = None,
+    ) -> Result:
+        """Like a call, but also tell for each image whether it succeeded, and by what change."""
+        check_batch(images)
+        if not len(images):
+            empty = images.new_zeros(0)
+            return Result(images.detach().clone(), empty.bool(), empty)
+
+        def report(search: Search) -> Result:
+            points = self.answer(search)
+            adversarial = search.threat.images(points)
+            logits = search.verdict(points)
+            distance = search.threat.distance(self.space.points(adversarial))
+            found = search.goal.met(logits), distance
+            return Result(in_layout_of(images, adversarial), *(t.to(images.device) for t in found))
+
+        return with_settings(self, target=target)._on_batch(
+            model, images, labels, self.stops_early, report
+        )
+
+    @entry_point
+    def generate(
+        self, model: nn.Module, images: Tensor, labels: Labels | None, stop_early: bool
+    ) -> Tensor:
+        """A call in which the caller decides about stopping early."""
+        check_batch(images)
+        if not len(images):
+            return images.detach().clone()
+        adversarial = self._on_batch(
+            model, images, labels, stop_early, lambda s: s.threat.images(self.answer(s))
+        )
+        return in_layout_of(images, adversarial)
+
+    def search(
+        self,
+        classifier: Classifier,
+        images: Tensor,
+        labels: Labels | None,
+        stop_early: bool,
+        clean_logits: Tensor | None = None,
+    ) -> Search:
+        """Check a batch and set it up for this attack, on the model's device."""
+        space = self.space
+        source = images.detach().to(classifier.device, copy=images.is_inference())
+        origin = space.points(source)
+        mask = None if self.mask is None else broadcast_mask(self.mask, origin)
+        threat = Threat(source, origin, self.eps, NORMS[self.norm], space, mask, self.eight_bit)
+        if self.eight_bit and not space.on_grid(origin):
+            raise ValueError("eight_bit needs images that are 8-bit themselves: round them first.")
+        goal = Goal.of(classifier, source, labels, self.target, self.k, clean_logits)
+        return Search(classifier, threat, goal, stop_early)
+
+    def answer(self, search: Search) -> Tensor:
+        """Run the algorithm, and give each image's final point."""
+        points = self.perturb(search).detach() if search.threat.eps else search.threat.origin
+        if points.shape != search.threat.origin.shape:
+            raise ValueError(
+                f"{self.name} returned shape {tuple(points.shape)} for images of shape "
+                f"{tuple(search.threat.origin.shape)}."
+            )
+        if points is not search.best_points:
+            points = search.threat.project(points)
+        if not search.stopping:
+            return points
+        search.conclude(points)
+        return search.best_points
+
+    def _on_batch(
+        self,
+        model: nn.Module,
+        images: Tensor,
+        labels: Labels | None,
+        stop_early: bool,
+        work: Callable[[Search], T],
+    ) -> T:
+        with (
+            Classifier.borrow(model) as classifier,
+            seeded(self.seed, classifier.device or images.device),
+        ):
+            search = self.search(classifier, images, labels, stop_early)
+            result = work(search)
+        if holds_data(images):
+            randomised = classifier.randomised and getattr(self, "draws", 1) == 1
+            for note in gradient_notes(*search.faults(), len(search), randomised):
+                warn(note)
+        return result
+
+
+@dataclass(frozen=True)
+class Custom(Attack):
+    """A plain function ``(model, images, labels) -> images`` as an attack.
+
+    Every place that takes an attack wraps such a function by itself. Wrap it yourself to state an
+    ``eps``, which is then enforced, or other ``bounds``.
+
+    Example:
+        >>> def darken(model, images, labels):
+        ...     return images * 0.5
+        >>> result = advnoise.Custom(darken, eps=0.1).run(model, images, labels)
+        >>> round(result.distance.max().item(), 3)
+        0.1
+    """
+
+    function: Callable[[nn.Module, Tensor, Tensor], Tensor]
+    eps: float = field(default=torch.inf, kw_only=True)
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+    def perturb(self, search: Search) -> Tensor:
+        source, classes = search.threat.source.clone(), search.goal.classes.clone()
+        return search.threat.space.points(self.function(search.classifier.model, source, classes))
+
+
+AnyAttack = Attack | Callable[[nn.Module, Tensor, Tensor], Tensor]
+
+
+def as_attack(attack: AnyAttack, **settings: Any) -> Attack:
+    """An attack object, with those of ``settings`` that are not None."""
+    if isinstance(attack, type) or not callable(attack):
+        raise TypeError(
+            f"{attack!r} is not a per-image attack. Give an object such as PGD(eps=4/255), or a "
+            "function (model, images, labels) -> images."
+        )
+    return with_settings(attack if isinstance(attack, Attack) else Custom(attack), **settings)

@@ -1,0 +1,97 @@
+"""Attacks made of attacks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from advnoise.attacks.base import AnyAttack, Attack, Custom, as_attack
+from advnoise.core.search import Search
+from advnoise.core.settings import check_choice, check_count
+
+
+@dataclass(frozen=True, init=False)
+class Cascade(Attack):
+    """Run attacks in turn, each from the originals of the images that still stand.
+
+    Each image keeps its worst case. The stages must agree on the norm, the bounds and the goal.
+    ``eps`` is the largest of theirs, and the first seed among them seeds the whole cascade.
+
+    Args:
+        stages: Attack objects, or functions ``(model, images, labels) -> images``.
+        settings: Any setting of :class:`Attack`, to hold for all stages.
+
+    Example:
+        >>> cheap, thorough = advnoise.FGSM(eps=4 / 255), advnoise.APGD(eps=4 / 255, steps=20)
+        >>> result = advnoise.Cascade(cheap, thorough).run(model, images, labels)
+    """
+
+    stages: tuple[Attack, ...]
+
+    stops_early: ClassVar[bool] = True
+
+    def __init__(self, *stages: AnyAttack | Sequence[AnyAttack], **settings: Any) -> None:
+        groups = [*stages, settings.pop("stages", ())]
+        attacks = tuple(
+            as_attack(stage)
+            for group in groups
+            for stage in (group if isinstance(group, Sequence) else [group])
+        )
+        if not attacks:
+            raise ValueError("A cascade needs at least one attack.")
+        object.__setattr__(self, "stages", attacks)
+        Attack.__init__(self, **_shared_settings(attacks, settings))
+
+    @property
+    def draws(self) -> int:
+        return max(getattr(stage, "draws", 1) for stage in self.stages)
+
+    def perturb(self, search: Search) -> Tensor:
+        widest = _widest(self.stages)
+        for stage in self.stages:
+            share = stage.eps / widest if stage.eps < widest else 1
+            search.delegate(stage.answer, eps=share * search.threat.eps)
+            search.count_survivors(stage.name)
+        return search.best_points
+
+
+class Restarts(Cascade):
+    """Run a randomised attack several times, on the images that still stand.
+
+    Example:
+        >>> attack = advnoise.Restarts(advnoise.PGD(eps=4 / 255, seed=0), 5)
+    """
+
+    def __init__(
+        self, attack: AnyAttack | None = None, restarts: int = 10, **settings: Any
+    ) -> None:
+        check_count("restarts", restarts)
+        super().__init__([] if attack is None else [attack] * restarts, **settings)
+
+
+def _widest(stages: Sequence[Attack]) -> float:
+    return max((stage.eps for stage in stages if stage.eps < torch.inf), default=torch.inf)
+
+
+def _shared_settings(stages: Sequence[Attack], given: dict[str, Any]) -> dict[str, Any]:
+    seed = next((stage.seed for stage in stages if stage.seed is not None), None)
+    settings = {"eps": _widest(stages), "seed": seed} | given
+    # A bare function states no settings, so it follows the other stages.
+    stating = [s for s in stages if not (isinstance(s, Custom) and s.eps == torch.inf)] or stages
+    for name in {field.name for field in fields(Attack)} - settings.keys():
+        first, *others = (getattr(stage, name) for stage in stating)
+        if any(other is not first and _plain(other) != _plain(first) for other in others):
+            raise ValueError(f"The stages disagree on {name}. Give them all the same.")
+        settings[name] = first
+    for stage in stages:
+        check_choice(f"The norm of {stage.name}", settings["norm"], stage.norms)
+    return settings
+
+
+def _plain(setting: Any) -> Any:
+    """A setting as lists and numbers, which compare with ``==``."""
+    if isinstance(setting, tuple | list):
+        return [_plain(part) for part in setting]
+    return setting.tolist() if hasattr(setting, "tolist") else setting

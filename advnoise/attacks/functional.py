@@ -1,0 +1,82 @@
+"""Each attack as a plain function. A function builds its object and calls it."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, Protocol
+
+from torch import Tensor, nn
+
+from advnoise.attacks.apgd import APGD
+from advnoise.attacks.base import Attack
+from advnoise.attacks.deepfool import DeepFool
+from advnoise.attacks.fmn import FMN
+from advnoise.attacks.gradient import BIM, FGSM, PGD
+from advnoise.attacks.lbfgs import LBFGS
+from advnoise.attacks.one_pixel import OnePixel
+from advnoise.attacks.square import Square
+from advnoise.attacks.worst_case import WorstCase
+from advnoise.core.goal import Target
+from advnoise.core.labels import Labels
+
+Settings = ParamSpec("Settings")
+
+
+class AttackFunction(Protocol[Settings]):
+    def __call__(
+        self,
+        model: nn.Module,
+        images: Tensor,
+        labels: Labels | None = None,
+        *args: Settings.args,
+        **settings: Settings.kwargs,
+    ) -> Tensor: ...
+
+
+def _function(name: str, build: Callable[Settings, Attack]) -> AttackFunction[Settings]:
+    def function(
+        model: nn.Module, images: Tensor, labels: Labels | None = None, **settings: Any
+    ) -> Tensor:
+        return build(**settings)(model, images, labels)  # type: ignore[call-arg]
+
+    # Editors and help() should show the settings by name.
+    own = inspect.signature(function)
+    parameters = [
+        *list(own.parameters.values())[:-1],
+        *inspect.signature(build).parameters.values(),
+    ]
+    function.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"""Give the adversarial images of :class:`{build.__name__}`, which explains the settings.
+
+    Example:
+        >>> advnoise.{name}(model, images, labels, eps=8 / 255).shape
+        torch.Size([4, 3, 32, 32])
+    """
+    return function  # type: ignore[return-value]
+
+
+fgsm = _function("fgsm", FGSM)
+bim = _function("bim", BIM)
+pgd = _function("pgd", PGD)
+apgd = _function("apgd", APGD)
+square = _function("square", Square)
+deepfool = _function("deepfool", DeepFool)
+fmn = _function("fmn", FMN)
+lbfgs = _function("lbfgs", LBFGS)
+one_pixel = _function("one_pixel", OnePixel)
+worst_case = _function("worst_case", WorstCase)
+
+
+def targeted_bim(model: nn.Module, images: Tensor, target: Target, **settings: Any) -> Tensor:
+    """Give the adversarial images of :class:`BIM` for a ``target``: indices, or a class's name.
+
+    Example:
+        With the settings of the MathWorks example:
+
+        >>> adversarial = advnoise.targeted_bim(
+        ...     model, images, 2, eps=5 / 255, steps=25, step_size=0.2 / 255, loss="mse"
+        ... )
+    """
+    if target is None:
+        raise ValueError("targeted_bim needs a target. For an untargeted attack, call bim.")
+    return bim(model, images, target=target, **settings)

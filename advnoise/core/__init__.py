@@ -1,0 +1,1 @@
+"""What every attack stands on: the classifier, the threat, the goal and the search."""

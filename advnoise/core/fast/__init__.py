@@ -1,0 +1,1 @@
+"""Everything that only makes a model's forward and backward pass faster."""

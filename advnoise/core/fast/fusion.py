@@ -1,0 +1,198 @@
+"""Folding BatchNorm into convolutions while the user's own ``forward`` runs.
+
+Nothing is traced or copied. Under :class:`Fusion`, a convolution returns a placeholder. If that
+reaches a BatchNorm, the two run as one convolution; any other use computes it as it stands. So
+control flow and reused outputs stay right, and whatever is doubtful raises :class:`UnsureError`.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from advnoise.core.fast.kernels import Clamp, Convolution, Geometry
+
+_METADATA = {Tensor.dim, Tensor.size} | {
+    getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")
+}
+# These see the memory layout, or go round autograd.
+_DOUBTFUL = {
+    *(torch.as_strided, Tensor.as_strided, Tensor.stride, Tensor.data_ptr, Tensor.register_hook),
+    *(Tensor.data.__get__, Tensor.data.__set__),  # type: ignore[attr-defined]
+}
+# These give a view of a contiguous tensor, but a copy of a channels-last one.
+_VIEW_OR_COPY = {
+    *(torch.reshape, torch.flatten),
+    *(Tensor.reshape, Tensor.flatten, Tensor.contiguous, Tensor.view),
+}
+
+
+class UnsureError(Exception):
+    """The fast path cannot promise the model's own gradient."""
+
+
+class _Deferred(Tensor):
+    """The output of a convolution that has not run yet."""
+
+    source: Tensor
+    source_version: int
+    convolution: Convolution
+
+    @staticmethod
+    def __new__(cls, source: Tensor, convolution: Convolution) -> "_Deferred":
+        shape = (len(source), *convolution.output)
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=source.dtype, device=source.device)
+        self.source, self.source_version, self.convolution = source, source._version, convolution
+        return self  # type: ignore[no-any-return]
+
+    def run(self, convolution: Convolution) -> Tensor:
+        if self.source._version != self.source_version:
+            raise UnsureError("a convolution's input was overwritten")
+        return convolution(self.source)
+
+    @cached_property
+    def value(self) -> Tensor:
+        return self.run(self.convolution)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, _real, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        raise UnsureError("compiled code received a convolution's output")
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return tensor.value if isinstance(tensor, _Deferred) else tensor
+
+
+def _shares_memory(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage() is second.untyped_storage()
+
+
+def _view(tensor: Tensor, *shape: Any, **named: Any) -> Tensor | None:
+    """``view`` can fail on channels-last memory, where ``reshape`` copies."""
+    return None if named or isinstance(shape[0], torch.dtype) else tensor.reshape(*shape)
+
+
+class Fusion(TorchFunctionMode):
+    """Runs a model with fused kernels. It keeps prepared weights, so it lives for one call."""
+
+    def __init__(self) -> None:
+        self.largest_activation = 0
+        """Elements per image in the largest layer output of the last pass."""
+        self._largest = 0
+        self._convolutions: dict[tuple[Any, ...], Convolution] = {}
+        self._copies: list[tuple[Tensor, int]] = []
+        self._handlers: dict[Any, Callable[..., Tensor | None]] = {
+            F.conv2d: self._conv2d,
+            F.batch_norm: self._batch_norm,
+            Tensor.view: _view,
+            F.hardtanh: self._hardtanh,
+            F.relu6: lambda input, inplace=False: self._hardtanh(input, 0, 6, inplace),
+        }
+
+    @staticmethod
+    def suits(modules: list[nn.Module]) -> bool:
+        """Whether there is anything to gain, and no hook or compiled part that could notice."""
+        everywhere = nn.modules.module
+        return (
+            any(isinstance(module, nn.Conv2d) for module in modules)
+            and not (everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks)
+            and not any(
+                module._forward_hooks
+                or module._forward_pre_hooks
+                or module._backward_hooks
+                or module._backward_pre_hooks
+                or module._compiled_call_impl
+                or hasattr(module, "_torchdynamo_orig_callable")
+                or isinstance(module, torch.jit.ScriptModule | nn.DataParallel)
+                for module in modules
+            )
+        )
+
+    def run(self, model: Callable[[Tensor], Any], images: Tensor) -> Any:
+        self._largest = 0
+        try:
+            with self:
+                output = model(images)
+            if any(tensor._version != version for tensor, version in self._copies):
+                raise UnsureError("the model writes through a reshaped tensor")
+            self.largest_activation = self._largest // len(images)
+            return output
+        finally:
+            self._copies.clear()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        # Autograd is off inside a custom autograd function.
+        if func in _DOUBTFUL or not torch.is_grad_enabled():
+            raise UnsureError(f"the model calls {func}")
+        handler = self._handlers.get(func)
+        result = handler(*args, **kwargs) if handler else None
+        if result is None:
+            result = func(*args, **kwargs)
+        if func is F.linear:
+            self._largest = max(self._largest, result.numel())
+        elif func in _VIEW_OR_COPY and args and not _shares_memory(result, args[0]):
+            self._copies += [(tensor, tensor._version) for tensor in (_real(args[0]), result)]
+        return result
+
+    def _conv2d(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor | None:
+        # Weights computed on the fly (parametrisations) may differ at every pass.
+        stored = type(weight) is nn.Parameter and (bias is None or type(bias) is nn.Parameter)
+        if not stored or input.ndim != 4 or isinstance(padding, str):
+            return None
+        geometry = Geometry.of(stride, padding, dilation, groups)
+        source = _real(input)
+        key = (id(weight), weight._version, id(bias), geometry, source.shape[1:])
+        if key not in self._convolutions:
+            self._convolutions[key] = Convolution(weight, bias, geometry, source.shape[1:])
+        convolution = self._convolutions[key]
+        convolution.expect(len(source))
+        self._largest = max(self._largest, len(source) * convolution.output.numel())
+        return _Deferred(source, convolution)
+
+    def _batch_norm(
+        self,
+        input: Tensor,
+        running_mean: Tensor,
+        running_var: Tensor,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor | None:
+        if training:
+            raise UnsureError("batch statistics change when a batch is split")
+        if not isinstance(input, _Deferred) or "value" in vars(input):
+            return None
+        folded = input.convolution.folded(running_mean, running_var, weight, bias, eps)
+        return None if folded is None else input.run(folded)
+
+    def _hardtanh(
+        self, input: Tensor, min_val: float = -1, max_val: float = 1, inplace: bool = False
+    ) -> Tensor | None:
+        if not inplace or type(input) is not Tensor:
+            return None
+        return Clamp.apply(input, min_val, max_val)  # type: ignore[no-any-return]

@@ -1,0 +1,57 @@
+"""Per-image losses of logits against classes. Each is low when the model answers that class."""
+
+import math
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+LossName = Literal["ce", "margin", "mse", "dlr"]
+
+
+def own_logit(logits: Tensor, classes: Tensor) -> Tensor:
+    return logits.gather(1, classes[:, None]).squeeze(1)
+
+
+def other_logits(logits: Tensor, classes: Tensor) -> Tensor:
+    return logits.scatter(1, classes[:, None], -torch.inf)
+
+
+def log_odds(logits: Tensor, classes: Tensor) -> Tensor:
+    """The u of cross-entropy = softplus(u): the same gradient direction, but it never vanishes."""
+    return other_logits(logits, classes).logsumexp(1) - own_logit(logits, classes)
+
+
+def margin(logits: Tensor, classes: Tensor) -> Tensor:
+    """How far the best other class is ahead."""
+    return other_logits(logits, classes).max(1).values - own_logit(logits, classes)
+
+
+def softmax_mse(logits: Tensor, classes: Tensor) -> Tensor:
+    """log(e / (2 - e)), where e is the squared error between the softmax and the one-hot class.
+
+    This has the gradient direction of e. Unlike e, it does not go flat once any class takes all
+    the probability, because both terms are built from the logs of the small probabilities.
+    """
+    log_p = logits.log_softmax(1)
+    others = other_logits(log_p, classes)
+    log_error = torch.logaddexp(2 * others.logsumexp(1), (2 * others).logsumexp(1))
+    # 2 - e = 2 p_own + (1 - p_top)(1 + p_top) - the squares of all but the top.
+    log_top, top = log_p.max(1)
+    rest = other_logits(log_p, top)
+    log_rest, log_squares = rest.logsumexp(1), (2 * rest).logsumexp(1)
+    log_spread = log_rest + (1 + log_top.exp() - (log_squares - log_rest).exp()).log()
+    return log_error - torch.logaddexp(own_logit(log_p, classes) + math.log(2), log_spread)
+
+
+def dlr(logits: Tensor, classes: Tensor) -> Tensor:
+    """The margin over the spread of the top three logits (Croce and Hein, 2020)."""
+    if logits.shape[1] < 3:
+        return margin(logits, classes)
+    top = logits.topk(3).values
+    return margin(logits, classes) / (top[:, 0] - top[:, 2] + 1e-12)
+
+
+LOSSES: dict[str, Loss] = {"ce": log_odds, "margin": margin, "mse": softmax_mse, "dlr": dlr}

@@ -1,0 +1,143 @@
+"""The caller's image convention, and the way from it to pixel units and back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+
+Bounds = tuple[float, float]
+Normalization = tuple[float | Sequence[float] | Tensor, float | Sequence[float] | Tensor]
+
+
+@dataclass(frozen=True)
+class PixelSpace:
+    """Pixels lie in ``bounds``; the caller's images are those pixels after ``normalization``.
+
+    Attacks work on *points*: pixels in at least float32, so that small steps are not rounded away.
+    """
+
+    bounds: Bounds = (0, 1)
+    normalization: Normalization | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.bounds) != 2 or not self.bounds[0] < self.bounds[1]:
+            raise ValueError(f"bounds must be (low, high) with low < high, not {self.bounds}.")
+        if self.normalization is not None and (
+            len(self.normalization) != 2 or not (torch.as_tensor(self.normalization[1]) > 0).all()
+        ):
+            raise ValueError("normalization must be (mean, std), with every std above zero.")
+
+    @property
+    def width(self) -> float:
+        return self.bounds[1] - self.bounds[0]
+
+    def points(self, images: Tensor) -> Tensor:
+        """Check the caller's images and give them in pixel units."""
+        check_batch(images)
+        points = images.detach().to(torch.promote_types(images.dtype, torch.float32))
+        if self.normalization is not None:
+            mean, std = self._statistics(points)
+            points = points * std + mean
+        if points.numel() and holds_data(points):
+            self._check_range(points, images.dtype)
+        return points.clamp(*self.bounds)
+
+    def normalize(self, points: Tensor) -> Tensor:
+        """Give points as the model expects them."""
+        if self.normalization is None:
+            return points
+        mean, std = self._statistics(points)
+        return (points - mean) / std
+
+    def pixel_gradient(self, gradient: Tensor, points: Tensor) -> Tensor:
+        """Turn a gradient with respect to the model's input into one with respect to points."""
+        return gradient if self.normalization is None else gradient / self._statistics(points)[1]
+
+    def images(self, points: Tensor, origin: Tensor, like: Tensor) -> Tensor:
+        """Give points in the convention and dtype of ``like``, whose own points are ``origin``."""
+        if self.normalization is not None:
+            # Adding the change leaves untouched pixels as they were, bit for bit.
+            points = like + (points - origin) / self._statistics(points)[1]
+        rounded = points.to(like.dtype)
+        if rounded.dtype == points.dtype:
+            return rounded
+        # No pixel may move further for being rounded, or the result could leave the ball.
+        overshot = (rounded.to(points.dtype) - like).abs() > (points - like).abs()
+        return torch.where(overshot, torch.nextafter(rounded, like), rounded)
+
+    def levels(self, points: Tensor) -> Tensor:
+        """Points on the scale of an 8-bit file, 0 to 255."""
+        return (points - self.bounds[0]) * (255 / self.width)
+
+    def from_levels(self, levels: Tensor) -> Tensor:
+        return levels / 255 * self.width + self.bounds[0]
+
+    def on_grid(self, points: Tensor) -> bool:
+        levels = self.levels(points)
+        return bool(((levels - levels.round()).abs() < 1e-3).all())
+
+    def _statistics(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        assert self.normalization is not None
+        mean, std = (
+            torch.as_tensor(values, dtype=points.dtype)
+            .to(points.device, non_blocking=points.is_cuda)
+            .reshape(-1, *[1] * (points.ndim - 2))
+            for values in self.normalization
+        )
+        if not {len(mean), len(std)} <= {1, points.shape[1]}:
+            raise ValueError(
+                f"normalization has {len(mean)} means and {len(std)} stds, but images of shape "
+                f"{tuple(points.shape)} have {points.shape[1]} channels. "
+                "For a single image, add the batch axis: images[None]."
+            )
+        return mean, std
+
+    def _check_range(self, points: Tensor, dtype: torch.dtype) -> None:
+        low, high = torch.stack(points.aminmax()).tolist()
+        if not -torch.inf < low <= high < torch.inf:
+            raise ValueError("The images contain NaN or infinite values.")
+        scale = max(1, min(self.width, high - low))
+        rounding = 0 if self.normalization is None else torch.finfo(dtype).eps
+        slack = max(1e-6, 4 * rounding) * scale
+        if self.bounds[0] - slack <= low and high <= self.bounds[1] + slack:
+            return
+        if self.normalization is not None:
+            fix = "That is after undoing normalization: check that the images were normalised so."
+        elif low >= 0 and high > 2:
+            fix = "Divide 0..255 images by 255, or pass bounds=(0, 255)."
+        else:
+            fix = "If they are normalised, pass normalization=(mean, std); else set bounds=."
+        raise ValueError(
+            f"The images span [{low:.4g}, {high:.4g}], outside bounds={self.bounds}. {fix}"
+        )
+
+
+def in_layout_of(images: Tensor, values: Tensor) -> Tensor:
+    """A new tensor of these values, with the dtype, device and memory format of ``images``."""
+    return torch.empty_like(images).copy_(values)
+
+
+def check_planar(images: Tensor, user: str) -> None:
+    if images.ndim != 4:
+        raise ValueError(f"{user} needs images of shape (N, C, H, W), not {tuple(images.shape)}.")
+
+
+def holds_data(tensor: Tensor) -> bool:
+    """False for meta and fake tensors, whose values cannot be read."""
+    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
+
+
+def check_batch(images: object) -> None:
+    if not isinstance(images, Tensor):
+        raise TypeError(
+            f"images must be a torch.Tensor, not {type(images).__name__}. Convert arrays with "
+            "torch.from_numpy, and PIL images with torchvision.transforms.ToTensor."
+        )
+    if not images.is_floating_point():
+        raise TypeError(f"images must be floats, not {images.dtype}: use images.float() / 255.")
+    if images.ndim < 2:
+        raise ValueError(
+            f"images of shape {tuple(images.shape)} have no batch axis: add it with images[None]."
+        )

@@ -1,0 +1,116 @@
+"""Reading batches from whatever the user calls a loader."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from advnoise.core.labels import Labels
+from advnoise.core.pixels import check_batch
+
+Loader = Iterable[Any]
+"""Yields ``images``, ``(images, labels, ...)`` or a dict of them, a batch at a time."""
+
+EMPTY = "The loader yielded no images. If it is a generator, it may have been used up already."
+
+_IMAGE_KEYS = ("images", "image", "pixel_values", "img", "inputs", "input", "x", "data")
+_LABEL_KEYS = ("labels", "label", "y", "targets", "target", "class")
+
+
+class Batch(NamedTuple):
+    images: Tensor
+    labels: Labels | None
+
+
+def batches(loader: Loader) -> Iterator[Batch]:
+    """The loader's batches, without the empty ones."""
+    indexed = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
+    if indexed or isinstance(loader, Tensor) or isinstance(loader, tuple) and _is_pair(loader):
+        raise TypeError(
+            f"The loader is a {type(loader).__name__}, which does not yield batches. Pass "
+            "DataLoader(dataset, batch_size=32), or a list of batches such as [(images, labels)]."
+        )
+    labelled = None
+    for batch in map(_unpack, loader):
+        if labelled not in (None, labelled := batch.labels is not None):
+            raise ValueError("Some of the loader's batches have labels and some have none.")
+        if len(batch.images):
+            yield batch
+
+
+def on_device(source: Iterable[Batch], device: torch.device | None) -> Iterator[Batch]:
+    """Move images to the device, copying the next batch while the present one is in use."""
+    overlap = device is not None and device.type == "cuda"
+    streams: Any = torch.cuda if overlap else torch.cpu
+    side = streams.Stream(device) if overlap else streams.Stream()
+    ready = None
+    for images, labels in source:
+        if not (overlap and images.is_cpu):
+            yield Batch(images.to(device), labels)
+            continue
+        with streams.stream(side):
+            moved = images.pin_memory().to(device, non_blocking=True)
+        if ready is not None:
+            yield ready
+        streams.current_stream(device).wait_stream(side)
+        moved.record_stream(streams.current_stream(device))
+        ready = Batch(moved, labels.clone() if isinstance(labels, Tensor) else labels)
+    if ready is not None:
+        yield ready
+
+
+def length(loader: Loader) -> int | None:
+    """The number of batches, if the loader knows it."""
+    try:
+        return len(loader)  # type: ignore[arg-type]
+    except TypeError:
+        return None
+
+
+def indices(loader: Loader, limit: int | None = None) -> list[int] | None:
+    """The data set's items that one pass reads, if this is a DataLoader that can be rebuilt."""
+    if type(loader) is not DataLoader or isinstance(loader.dataset, IterableDataset):
+        return None
+    if loader.batch_sampler is None:
+        return None
+    return list(islice(chain.from_iterable(loader.batch_sampler), limit))
+
+
+def rebuilt(loader: Any, items: Sequence[int], batch_size: int | None = None) -> Loader:
+    """A DataLoader like this one, over other items of its data set."""
+    return DataLoader(
+        loader.dataset,
+        batch_size=batch_size or loader.batch_size or len(next(iter(loader.batch_sampler))),
+        sampler=items,
+        num_workers=loader.num_workers,
+        collate_fn=loader.collate_fn,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+        timeout=loader.timeout,
+    )
+
+
+def _is_pair(items: tuple[Any, ...]) -> bool:
+    return len(items) == 2 and isinstance(items[1], Tensor) and items[1].ndim == 1
+
+
+def _unpack(batch: Any) -> Batch:
+    images, labels = batch, None
+    if isinstance(batch, Mapping):
+        images, labels = (
+            next((batch[key] for key in keys if key in batch), None)
+            for keys in (_IMAGE_KEYS, _LABEL_KEYS)
+        )
+        unread = [key for key in batch if "label" in str(key).lower()] if labels is None else []
+        if images is None or unread:
+            raise ValueError(
+                f"A batch has the keys {list(batch)}. Name the images one of {_IMAGE_KEYS}, and "
+                f"the labels one of {_LABEL_KEYS}."
+            )
+    elif isinstance(batch, tuple | list):
+        images, labels, *_ = *batch, None
+    check_batch(images)
+    return Batch(images, labels)

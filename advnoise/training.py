@@ -1,0 +1,225 @@
+"""Pieces for your own training loop. Attacks run in eval mode, and the update in yours."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from advnoise.attacks.base import AnyAttack, as_attack
+from advnoise.attacks.gradient import BIM, PGD
+from advnoise.core import outputs
+from advnoise.core.goal import Objective
+from advnoise.core.labels import Labels, as_labels
+from advnoise.core.losses import log_odds
+from advnoise.core.norms import NORMS, NormName
+from advnoise.core.pixels import Bounds, Normalization, PixelSpace
+from advnoise.core.search import Search
+from advnoise.core.settings import check_choice, check_positive
+from advnoise.core.threat import check_eps
+from advnoise.distributed import Ranks
+from advnoise.noise import apply_noise, check_noise
+
+
+def adversarial_loss(
+    model: nn.Module, images: Tensor, labels: Labels, attack: AnyAttack, *, clean_share: float = 0
+) -> Tensor:
+    """The mean cross-entropy on adversarial images (Madry et al., 2018), ready for ``backward``.
+
+    Args:
+        model: The network, or its ``DistributedDataParallel`` wrapper.
+        images: A batch, on the model's device.
+        labels: Class indices, or rows of class shares from mixup.
+        attack: Any attack. Leave its ``seed`` unset, or every step draws the same start.
+        clean_share: The weight of the loss on the clean images, from 0 to 1.
+
+    Example:
+        >>> loss = advnoise.training.adversarial_loss(model, images, labels, advnoise.PGD(eps=0.03))
+        >>> loss.backward()
+    """
+    if not 0 <= clean_share <= 1:
+        raise ValueError(f"clean_share must lie in [0, 1], not {clean_share}.")
+    attack, wanted = as_attack(attack), _wanted(labels, images)
+    if (
+        wanted.ndim == 2
+        and isinstance(attack, BIM)
+        and attack.loss == "ce"
+        and attack.target is None
+    ):
+        attack = replace(attack, loss=lambda logits, _: _soft_loss(logits, wanted))
+    adversarial = attack.generate(model, images, labels, stop_early=False)
+    if not clean_share:
+        return F.cross_entropy(outputs.read(model(adversarial), len(images)), wanted)
+    clean, attacked = (F.cross_entropy(z, wanted) for z in _both(model, images, adversarial))
+    return clean_share * clean + (1 - clean_share) * attacked
+
+
+def trades_loss(
+    model: nn.Module, images: Tensor, labels: Labels, *, beta: float = 6, **settings: Any
+) -> Tensor:
+    """TRADES (Zhang et al., 2019): clean cross-entropy plus ``beta`` times the worst divergence.
+
+    Args:
+        model, images, labels: As for :func:`adversarial_loss`.
+        beta: The weight of KL(clean, adversarial).
+        settings: ``eps`` and any other setting of :class:`~advnoise.BIM`, for the inner attack.
+
+    Example:
+        >>> advnoise.training.trades_loss(model, images, labels, eps=8 / 255).backward()
+    """
+    adversarial = _Divergence(**settings)(model, images, labels)
+    clean, attacked = _both(model, images, adversarial)
+    return F.cross_entropy(clean, _wanted(labels, images)) + beta * _kl(clean, attacked).mean()
+
+
+def fast_fgsm(eps: float, **settings: Any) -> PGD:
+    """The attack of fast adversarial training (Wong et al., 2020): a random start and one step.
+
+    Robustness from it can collapse within an epoch, so watch a PGD evaluation while training.
+
+    Example:
+        >>> attack = advnoise.training.fast_fgsm(eps=8 / 255)
+        >>> advnoise.training.adversarial_loss(model, images, labels, attack).backward()
+    """
+    return PGD(eps=eps, **({"steps": 1, "step_size": 1.25 * eps} | settings))
+
+
+class UniversalLayer(nn.Module):
+    """An input layer that adds one noise, and learns it from the network's own backward pass.
+
+    Each backward pass moves the noise one step up the loss. The noise is a buffer: it is in the
+    ``state_dict``, and needs no optimiser. In eval mode the layer does nothing.
+
+    Args:
+        shape: The shape of one image.
+        eps: The bound, in pixel units.
+        step_size: By default, ``eps``.
+        norm, bounds, normalization: As for :class:`~advnoise.Attack`.
+        distributed: Under ``torch.distributed``, average the noise's gradient over the ranks.
+
+    Example:
+        >>> layer = advnoise.training.UniversalLayer((3, 32, 32), eps=8 / 255)
+        >>> extended = torch.nn.Sequential(layer, model).train()
+        >>> torch.nn.functional.cross_entropy(extended(images), labels).backward()
+        >>> bool(layer.noise.any())
+        True
+    """
+
+    noise: Tensor
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        *,
+        eps: float,
+        step_size: float | None = None,
+        norm: NormName = "linf",
+        bounds: Bounds = (0, 1),
+        normalization: Normalization | None = None,
+        distributed: bool = True,
+    ) -> None:
+        super().__init__()
+        check_choice("norm", norm, NORMS)
+        self.space = PixelSpace(bounds, normalization)
+        check_eps(eps, NORMS[norm], self.space)
+        check_positive("step_size", step_size)
+        self.eps, self.step_size, self.norm, self.distributed = (
+            eps,
+            step_size or eps,
+            norm,
+            distributed,
+        )
+        self.register_buffer("noise", torch.zeros(shape))
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not self.training:
+            return images
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.forward)(images)  # type: ignore[no-any-return]
+        noisy = apply_noise(images, self.noise, **vars(self.space))
+        if not torch.is_grad_enabled():
+            return noisy
+        noisy.requires_grad_().register_hook(self._ascend)
+        # The second term keeps any layers before this one learning.
+        return noisy + (images - images.detach()) if images.requires_grad else noisy.clone()
+
+    def _ascend(self, gradient: Tensor) -> None:
+        total = self.space.pixel_gradient(gradient.float(), gradient.float()).sum(0, keepdim=True)
+        total = Ranks.of(self.distributed).mean(total)
+        # A direction ignores GradScaler's factor. An overflowed step is skipped, as it skips it.
+        norm = NORMS[self.norm]
+        step = torch.where(total.isfinite().all(), norm.direction(total), 0)
+        self.noise.copy_(norm.project(self.noise + self.step_size * step, self.eps)[0])
+
+
+class AddNoise(nn.Module):
+    """A torchvision transform that adds a fixed noise to a float image, before ``Normalize``.
+
+    Args:
+        noise: Shaped like one image.
+        probability: The chance that a call adds it.
+        bounds: The range of the pixels.
+
+    Example:
+        >>> advnoise.training.AddNoise(noise, probability=0.5)(images[0]).shape
+        torch.Size([3, 32, 32])
+    """
+
+    noise: Tensor
+
+    def __init__(self, noise: Tensor, *, probability: float = 1, bounds: Bounds = (0, 1)) -> None:
+        super().__init__()
+        check_noise(noise, PixelSpace(bounds))
+        if not 0 <= probability <= 1:
+            raise ValueError(f"probability must lie in [0, 1], not {probability}.")
+        self.probability, self.bounds = probability, bounds
+        self.register_buffer("noise", noise.detach().cpu().clone())  # workers cannot use CUDA
+
+    def forward(self, image: Tensor) -> Tensor:
+        if torch.rand(()) >= self.probability:
+            return image
+        return apply_noise(image, self.noise, bounds=self.bounds)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Divergence(BIM):
+    """Raises the divergence from the clean output, which has no gradient at the image itself."""
+
+    def start(self, search: Search) -> Tensor:
+        threat = search.threat
+        return threat.project(
+            threat.origin + 0.001 * threat.space.width * torch.randn_like(threat.origin)
+        )
+
+    def objective(self, search: Search) -> Objective:
+        clean = search.logits(search.threat.origin)
+        return lambda logits: _kl(clean, logits)
+
+
+def _kl(clean: Tensor, attacked: Tensor) -> Tensor:
+    return F.kl_div(
+        attacked.log_softmax(1), clean.log_softmax(1), reduction="none", log_target=True
+    ).sum(1)
+
+
+def _soft_loss(logits: Tensor, shares: Tensor) -> Tensor:
+    """Cross-entropy with class shares. An unmixed row takes the form that cannot underflow."""
+    largest, classes = shares.max(1)
+    mixed = F.cross_entropy(logits, shares, reduction="none")
+    return torch.where(largest == 1, log_odds(logits, classes), mixed)
+
+
+def _wanted(labels: Labels, images: Tensor) -> Tensor:
+    """Labels as ``cross_entropy`` takes them: indices, or rows of shares."""
+    indices, _ = as_labels(labels, len(images))
+    given = torch.as_tensor(labels)
+    return (given.float() if given.numel() > len(images) else indices).to(images.device)
+
+
+def _both(model: nn.Module, images: Tensor, adversarial: Tensor) -> tuple[Tensor, Tensor]:
+    # DDP would overwrite BatchNorm's buffers between the passes, while the first still needs them.
+    with getattr(model, "no_sync", nullcontext)():
+        clean = outputs.read(model(images), len(images))
+    return clean, outputs.read(model(adversarial), len(images))

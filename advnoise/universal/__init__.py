@@ -1,0 +1,1 @@
+"""One noise that fools a network on most images."""

@@ -1,0 +1,44 @@
+"""Random changes to a batch of fitting images. They run on the model's device."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from advnoise.core.norms import pick
+from advnoise.core.pixels import check_planar
+
+
+def jitter(images: Tensor) -> Tensor:
+    """Mirror and shift photographs, so that each meets the tile in a new way at every visit."""
+    if images.ndim < 4 or min(images.shape[-2:]) < 64:
+        return images  # small images are often digits or signs, which a mirror would change
+    mirrored = pick(torch.rand(len(images), device=images.device) < 0.5, images.flip(-1), images)
+    reach = min(images.shape[-2:]) // 14
+    return mirrored.roll(torch.randint(-reach, reach + 1, (2,), device="cpu").tolist(), (-2, -1))
+
+
+@dataclass(frozen=True)
+class ResizeCropRotate:
+    """Karpenko and Ovchinnikov's augmentation: resize to 256, crop 224 at random, and rotate.
+
+    Args:
+        size: The side of the crop, and so of the noise. By default, that of the images. They are
+            first resized to 256/224 of it.
+        degrees: The largest rotation, which the paper does not state.
+    """
+
+    size: int | None = None
+    degrees: float = 15
+
+    def __call__(self, images: Tensor) -> Tensor:
+        from torchvision.transforms import v2
+
+        check_planar(images, "ResizeCropRotate")
+        size = images.shape[2:] if self.size is None else (self.size, self.size)
+        resized = v2.Resize([round(side * 256 / 224) for side in size])(images)
+        crop, rotate = (
+            v2.RandomCrop(size),
+            v2.RandomRotation(self.degrees, v2.InterpolationMode.BILINEAR),
+        )
+        return torch.stack([rotate(crop(image)) for image in resized])

@@ -1,0 +1,127 @@
+"""An endless, shuffled supply of examples from any loader, in bounded memory."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from advnoise.core.diagnostics import warn
+from advnoise.core.labels import as_labels
+from advnoise.data import loaders
+from advnoise.data.loaders import Batch, Loader
+
+Example = tuple[Tensor, int | None]
+
+MIXED_SIZES = "One noise needs images of one size. Resize or crop them in the loader."
+
+_POOL_BYTES = 1 << 28
+_POOL_IMAGES = range(64, 10_000)
+_LONGEST_SCAN = 100_000
+_MOST_INDICES = 2_000_000
+
+
+def size(loader: Loader) -> int:
+    """The number of images in one pass."""
+    items = loaders.indices(loader, _MOST_INDICES)
+    if items is None and loaders.length(loader) is None:
+        raise ValueError("Counting in epochs needs a loader with a length. Give budget= instead.")
+    total = len(items) if items is not None else sum(len(b.images) for b in loaders.batches(loader))
+    if not total:
+        raise ValueError(loaders.EMPTY)
+    return total
+
+
+def examples(loader: Loader, needed: int, predict: Callable[[Tensor], Tensor]) -> Iterator[Example]:
+    """At least ``needed`` examples in random order, going round the loader if it has fewer."""
+    items = loaders.indices(loader, _MOST_INDICES)
+    if items is None:
+        return _pooled(loader, needed, predict)
+    if not items:
+        raise ValueError(loaders.EMPTY)
+    rounds = [torch.randperm(len(items)) for _ in range(-(-needed // len(items)))]
+    order = [items[index] for index in torch.cat(rounds)[:needed].tolist()]
+    return _one_pass(loaders.rebuilt(loader, order, batch_size=8))
+
+
+def take(source: Iterator[Example], number: int) -> Batch:
+    drawn = list(islice(source, number))
+    if not drawn:
+        raise ValueError("The loader yielded fewer images than its data set holds.")
+    images, labels = zip(*drawn, strict=True)
+    if len({image.shape for image in images}) > 1:
+        raise ValueError(MIXED_SIZES)
+    return Batch(torch.stack(images), None if None in labels else torch.tensor(labels))
+
+
+def _one_pass(loader: Loader) -> Iterator[Example]:
+    for images, labels in loaders.batches(loader):
+        classes = (
+            [None] * len(images) if labels is None else as_labels(labels, len(images))[0].tolist()
+        )
+        # A copy, so that an example neither keeps its batch alive nor changes with it.
+        yield from zip((image.detach().clone() for image in images), classes, strict=True)
+
+
+def _pooled(loader: Loader, needed: int, predict: Callable[[Tensor], Tensor]) -> Iterator[Example]:
+    """For a loader without random access: read a pool of examples, shuffle it, and repeat."""
+    spare: list[Example] = []
+    seen = 0
+    while True:
+        source, before = _one_pass(loader), seen
+        for first in source:
+            fitting = min(_POOL_BYTES // first[0].nbytes, needed, _POOL_IMAGES.stop)
+            capacity = max(fitting, _POOL_IMAGES.start)
+            pool = _labelled([first, *islice(source, capacity - 1)], predict)
+            seen += len(pool)
+            if len(pool) == capacity and _in_class_order(pool):
+                seen += _resample(pool, islice(source, _LONGEST_SCAN))
+                pool = _labelled(pool, predict)
+                if seen > 2 * capacity:  # too long to read again for each pool
+                    yield from _cycle(pool)
+            # Should the loader not start again, a short last pool would be too little to reuse.
+            spare = pool if len(pool) >= len(spare) else spare
+            yield from _shuffled(pool)
+        if not spare:
+            raise ValueError(loaders.EMPTY)
+        if seen == before:
+            warn(
+                f"The loader ran out after {seen} of the {needed} images wanted and cannot start "
+                f"again, so the fit reuses {len(spare)} of them."
+            )
+            yield from _cycle(spare)
+
+
+def _labelled(pool: list[Example], predict: Callable[[Tensor], Tensor]) -> list[Example]:
+    missing = [index for index, (_, label) in enumerate(pool) if label is None]
+    for start in range(0, len(missing), 16):
+        part = missing[start : start + 16]
+        images = take((pool[index] for index in part), len(part)).images
+        for index, label in zip(part, predict(images).tolist(), strict=True):
+            pool[index] = pool[index][0], label
+    return pool
+
+
+def _in_class_order(pool: list[Example]) -> bool:
+    """Shuffled labels fall about as often as they rise."""
+    moves = torch.tensor([label for _, label in pool]).diff()
+    return min(int((moves > 0).sum()), int((moves < 0).sum())) < 0.2 * len(moves)
+
+
+def _resample(pool: list[Example], rest: Iterator[Example]) -> int:
+    """Make the pool a uniform sample of itself and the rest. Give the number of examples read."""
+    read = 0
+    for read, example in enumerate(rest, 1):
+        slot = int(torch.randint(len(pool) + read, ()))
+        if slot < len(pool):
+            pool[slot] = example
+    return read
+
+
+def _shuffled(pool: list[Example]) -> Iterator[Example]:
+    return (pool[index] for index in torch.randperm(len(pool)).tolist())
+
+
+def _cycle(pool: list[Example]) -> Iterator[Example]:
+    while True:
+        yield from _shuffled(pool)
