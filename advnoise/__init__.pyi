@@ -28,6 +28,7 @@ from .core.diagnostics import AdvnoiseWarning
 from .core.fast.options import speed
 from .core.search import Search
 from .evaluation import evaluate
+from .export import attack_folder
 from .noise import apply_noise
 from .report import Curve, Report
 from .universal.augmentations import ResizeCropRotate
@@ -81,6 +82,7 @@ __all__ = [
     "Search",
     "evaluate",
     "apply_noise",
+    "attack_folder",
     "Curve",
     "Report",
     "ResizeCropRotate",

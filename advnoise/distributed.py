@@ -1,7 +1,6 @@
 """Sharing a loader's work among the ranks of ``torch.distributed``."""
 
-import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
+from advnoise.core.pixels import digest
 from advnoise.core.state import seeded
 from advnoise.data import loaders
 from advnoise.data.loaders import Batch, Loader
@@ -59,34 +59,52 @@ class Ranks:
         """
         if self.size == 1:
             return loader
+        with seeded(0):  # the same shuffle and random augmentation on every rank
+            return self._divide(loader)
+
+    def _divide(self, loader: Loader) -> Loader:
         items = loaders.indices(loader)
         if items is None:
-            return self._share_stream(loaders.batches(loader))
+            return self._divide_stream(loader)
         sampler = getattr(loader, "sampler", None)
         if isinstance(sampler, DistributedSampler):
             # The sampler evens out its shards by repeating images, or by dropping some.
             items = list(range(len(sampler.dataset))[sampler.rank :: sampler.num_replicas])  # type: ignore[arg-type]
             return loaders.rebuilt(loader, items)
         items.sort()
-        with seeded(0):  # the same random augmentation on every rank
-            sample = loaders.rebuilt(loader, items[:: max(1, len(items) // 4)], 8)
-            first = next(loaders.batches(sample), None)
+        sample = loaders.rebuilt(loader, items[:: max(1, len(items) // 4)], 8)
+        first = next(loaders.batches(sample), None)
         if self._agree((hash(tuple(items)), _fingerprint(first))):
             items = items[self.rank :: self.size]
         return loaders.rebuilt(loader, items)
 
-    def _share_stream(self, stream: Iterator[Batch]) -> Loader:
+    def _divide_stream(self, loader: Loader) -> Loader:
+        stream = loaders.batches(loader)
         first = next(stream, None)
-        whole = chain([] if first is None else [first], stream)
-        return (
-            islice(whole, self.rank, None, self.size) if self._agree(_fingerprint(first)) else whole
-        )
+        same = self._agree(_fingerprint(first))
+        if isinstance(loader, Sequence):
+            return loader[self.rank :: self.size] if same else loader
+        if isinstance(loader, Iterator):
+            loader = chain([] if first is None else [first], stream)
+        return _EveryNth(loader, self) if same else loader
 
     def _agree(self, value: Any) -> bool:
         return all(other == value for other in self.gather(value))
 
 
-def _fingerprint(batch: Batch | None) -> bytes | None:
-    if batch is None:
-        return None
-    return hashlib.sha256(batch.images.detach().cpu().double().numpy().tobytes()).digest()
+@dataclass(frozen=True)
+class _EveryNth:
+    """One rank's batches of a stream that all ranks read."""
+
+    loader: Loader
+    ranks: Ranks
+
+    def __iter__(self) -> Iterator[Any]:
+        with seeded(0):  # a stream that shuffles must do so alike on every rank
+            stream = iter(self.loader)
+            first = list(islice(stream, 1))
+        return islice(chain(first, stream), self.ranks.rank, None, self.ranks.size)
+
+
+def _fingerprint(batch: Batch | None) -> str | None:
+    return None if batch is None else digest(batch.images)

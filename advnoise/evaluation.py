@@ -87,9 +87,10 @@ def evaluate(
         attack = as_attack(attack, target=target, seed=seed, **shared)
         rate, seed = partial(_rate_attack, attack, _radii(attack, eps), topk), attack.seed
 
+    ranks = Ranks.of(distributed)
     with Classifier.borrow(model) as classifier:
         reports = tally(
-            loader, partial(rate, classifier), [classifier], seed, progress, distributed
+            ranks.share(loader), partial(rate, classifier), [classifier], seed, progress, ranks
         )
     for note in dict.fromkeys(note for report in reports.values() for note in report.warnings):
         warn(note)
@@ -97,19 +98,17 @@ def evaluate(
 
 
 def tally(
-    loader: Loader,
+    share: Loader,
     rate: Callable[[Batch], dict[Key, Report]],
     classifiers: Sequence[Classifier],
     seed: int | None,
     progress: bool | None,
-    distributed: bool,
+    ranks: Ranks,
 ) -> dict[Key, Report]:
-    """Add up the reports of every batch, on every rank."""
-    ranks = Ranks.of(distributed)
+    """Add up the reports of every batch. ``share`` holds this rank's batches."""
     devices = [classifier.device for classifier in classifiers if classifier.device]
 
     def each_batch() -> Iterator[dict[Key, Report]]:
-        share = ranks.share(loader)
         with progress_bar(progress, "Evaluating", loaders.length(share), "batch") as bar:
             for batch in loaders.on_device(loaders.batches(share), classifiers[0].device):
                 yield rate(batch)

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 from torch import Tensor
 
-from advnoise.core.diagnostics import gradient_notes
+from advnoise.core.diagnostics import Faults
 from advnoise.core.labels import check_k, predictions, rank
 from advnoise.core.search import Search
 from advnoise.metrics import Rate
@@ -57,6 +58,8 @@ class Report(Tabular):
     """Images that were left standing with a gradient of zero."""
     nonfinite_gradients: int = 0
     """Images that had a NaN or infinite gradient."""
+    masked_gradients: int = 0
+    """Images on which :class:`WorstCase` found the gradient missing or misleading."""
     randomised: bool = False
     survivors: tuple[tuple[str, int], ...] = ()
     """Each stage of a composed attack, with the number of images that still stood after it."""
@@ -86,48 +89,30 @@ class Report(Tabular):
         )
 
     def with_diagnostics(self, search: Search) -> "Report":
-        zero, nonfinite = search.faults()
+        zero, nonfinite, masked = search.faults()
         return replace(
             self,
             zero_gradients=zero,
             nonfinite_gradients=nonfinite,
+            masked_gradients=masked,
             randomised=search.classifier.randomised,
             survivors=tuple(search.survivors),
         )
 
     def __add__(self, other: "Report") -> "Report":
-        def kind(report: Report) -> tuple[Any, ...]:
-            stages = [name for name, _ in report.survivors]
-            return (
-                report.classes,
-                report.labelled,
-                list(report.wrong),
-                report.target_hits is None,
-                stages,
-            )
-
-        if kind(self) != kind(other):
-            raise ValueError("These reports differ in their classes, labels, k, target or stages.")
-        by_k = {
-            name: {k: hits + getattr(other, name)[k] for k, hits in getattr(self, name).items()}
-            for name in ("clean_wrong", "wrong", "always_right")
-        }
-        totals = {
-            name: getattr(self, name) + getattr(other, name)
-            for name in (
-                "count",
-                "changed",
-                "target_hits",
-                "nan_outputs",
-                "zero_gradients",
-                "nonfinite_gradients",
-            )
-            if getattr(self, name) is not None
-        }
-        pairs = zip(self.survivors, other.survivors, strict=True)
-        survivors = tuple((name, mine + theirs) for (name, mine), (_, theirs) in pairs)
-        randomised = self.randomised or other.randomised
-        return replace(self, **(by_k | totals), survivors=survivors, randomised=randomised)
+        mine, theirs = (
+            (r.classes, r.labelled, [*r.wrong], r.target_hits is None) for r in (self, other)
+        )
+        if mine != theirs:
+            raise ValueError("These reports differ in their classes, labels, k or target.")
+        counts = vars(self).keys() - {"classes", "labelled", "randomised", "survivors"}
+        totals = {name: _sum(getattr(self, name), getattr(other, name)) for name in counts}
+        # A batch with no image left to attack goes through no stage.
+        stages = zip_longest(self.survivors, other.survivors, fillvalue=("", 0))
+        survivors = tuple((first[0] or second[0], first[1] + second[1]) for first, second in stages)
+        return replace(
+            self, **totals, survivors=survivors, randomised=self.randomised or other.randomised
+        )
 
     @property
     def clean_error(self) -> dict[int, Rate]:
@@ -163,9 +148,8 @@ class Report(Tabular):
     @property
     def warnings(self) -> list[str]:
         """The notes that put a figure in doubt."""
-        found = gradient_notes(
-            self.zero_gradients, self.nonfinite_gradients, self.count, self.randomised
-        )
+        faults = Faults(self.zero_gradients, self.nonfinite_gradients, self.masked_gradients)
+        found = faults.notes(self.count, self.randomised)
         if self.nan_outputs:
             found.append(
                 f"The model returned NaN for {self.nan_outputs} images, counted as errors."
@@ -252,6 +236,12 @@ class Curve(Tabular, Mapping[float, Report]):
         ]
         title = f"Robust accuracy in % on {first.count} images, with 95 % intervals"
         return [Table(title, ["eps", *(f"top-{k}" for k in first.wrong)], rows)]
+
+
+def _sum(first: Any, second: Any) -> Any:
+    if isinstance(first, dict):
+        return {k: hits + second[k] for k, hits in first.items()}
+    return None if first is None else first + second
 
 
 def _span(rate: Rate) -> str:

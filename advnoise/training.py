@@ -215,7 +215,11 @@ def _wanted(labels: Labels, images: Tensor) -> Tensor:
     """Labels as ``cross_entropy`` takes them: indices, or rows of shares."""
     indices, _ = as_labels(labels, len(images))
     given = torch.as_tensor(labels)
-    return (given.float() if given.numel() > len(images) else indices).to(images.device)
+    return (
+        given.to(torch.promote_types(given.dtype, torch.float32))
+        if given.numel() > len(images)
+        else indices
+    ).to(images.device)
 
 
 def _both(model: nn.Module, images: Tensor, adversarial: Tensor) -> tuple[Tensor, Tensor]:

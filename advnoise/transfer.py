@@ -19,6 +19,7 @@ from advnoise.core.pixels import Bounds, Normalization, PixelSpace
 from advnoise.core.settings import with_settings
 from advnoise.core.state import entry_point
 from advnoise.data.loaders import Batch, Loader
+from advnoise.distributed import Ranks
 from advnoise.evaluation import Baseline, tally
 from advnoise.noise import apply_noise
 from advnoise.report import Report
@@ -203,7 +204,8 @@ def matrix(
         classifiers = {
             name: stack.enter_context(Classifier.borrow(m)) for name, m in models.items()
         }
-        cells = tally(loader, rate, list(classifiers.values()), seed, progress, distributed)
+        ranks = Ranks.of(distributed)
+        cells = tally(ranks.share(loader), rate, list(classifiers.values()), seed, progress, ranks)
     rows = {source: {name: cells[source, name] for name in models} for source in noises or names}
     table = Matrix(rows, {name: cells[None, name] for name in models}, noises)
     for note in table._gather(lambda report: report.warnings):

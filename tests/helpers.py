@@ -1,5 +1,10 @@
 """Small networks and data whose right answers are known."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -104,3 +109,25 @@ class Counting(Wrapped):
         self.with_gradient += len(images) * images.requires_grad
         self.forward_only += len(images) * (not images.requires_grad)
         return self.network(images)
+
+
+def torchrun(*arguments):
+    """Run a module in two real processes, on loopback."""
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    command = [sys.executable, *launch, "-m", "--", *map(str, arguments)]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    return subprocess.run(
+        command,
+        cwd=Path(__file__).parents[1],
+        env=os.environ | loopback,
+        capture_output=True,
+        text=True,
+        timeout=110,
+    )

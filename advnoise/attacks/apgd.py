@@ -53,12 +53,12 @@ class APGD(Attack):
             return climb(search, search.goal.objective(self.loss), self.steps, self.draws)
         ranked = search.goal.rivals(search.logits(search.threat.origin), self.rivals)
         for rival in ranked.T:
-            search.delegate(partial(self._towards, rival[search.rows()]))
+            search.delegate(partial(self._towards, rival))
         return search.best_points
 
-    def _towards(self, rival: Tensor, search: Search) -> Tensor:
+    def _towards(self, rival: Tensor, search: Search, rows: Tensor) -> Tensor:
         return climb(
-            search, partial(_targeted_dlr, search.goal.labels, rival), self.steps, self.draws
+            search, partial(_targeted_dlr, search.goal.labels, rival[rows]), self.steps, self.draws
         )
 
 

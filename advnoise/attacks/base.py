@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from advnoise.core.classifier import Classifier
 from advnoise.core.common import CommonSettings
-from advnoise.core.diagnostics import gradient_notes, warn
+from advnoise.core.diagnostics import warn
 from advnoise.core.goal import Goal, Target
 from advnoise.core.labels import Labels
 from advnoise.core.norms import NORMS
@@ -188,7 +188,7 @@ class Attack(CommonSettings, ABC):
             result = work(search)
         if holds_data(images):
             randomised = classifier.randomised and getattr(self, "draws", 1) == 1
-            for note in gradient_notes(*search.faults(), len(search), randomised):
+            for note in search.faults().notes(len(search), randomised):
                 warn(note)
         return result
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -52,7 +53,7 @@ class Cascade(Attack):
         widest = _widest(self.stages)
         for stage in self.stages:
             share = stage.eps / widest if stage.eps < widest else 1
-            search.delegate(stage.answer, eps=share * search.threat.eps)
+            search.delegate(partial(_answer, stage), eps=share * search.threat.eps)
             search.count_survivors(stage.name)
         return search.best_points
 
@@ -69,6 +70,10 @@ class Restarts(Cascade):
     ) -> None:
         check_count("restarts", restarts)
         super().__init__([] if attack is None else [attack] * restarts, **settings)
+
+
+def _answer(stage: Attack, search: Search, _: Tensor) -> Tensor:
+    return stage.answer(search)
 
 
 def _widest(stages: Sequence[Attack]) -> float:

@@ -43,8 +43,14 @@ class Square(Attack):
             raise ValueError(f"area must lie in (0, 1], not {self.area}.")
 
     def perturb(self, search: Search) -> Tensor:
-        marks = (10_000 * step / self.steps for step in range(1, self.steps))
-        return wander(search, [self.area / 2 ** bisect_left(_HALVINGS, mark) for mark in marks])
+        return wander(
+            search, [area_at(step / self.steps, self.area) for step in range(1, self.steps)]
+        )
+
+
+def area_at(progress: float, first: float = 0.8) -> float:
+    """The square's share of the image, this far into a run."""
+    return first / (1 << bisect_left(_HALVINGS, 10_000 * progress))
 
 
 def wander(search: Search, areas: list[float], start: Tensor | None = None) -> Tensor:

@@ -17,11 +17,6 @@ from advnoise.core.state import frozen, random_state
 
 T = TypeVar("T")
 
-# On the CPU, a batch is split so that no layer's output has more elements than this. Larger
-# buffers fall out of the cache, and malloc maps each of them afresh from the kernel.
-_CPU_ACTIVATION_LIMIT = 5_000_000
-_GUESSED_ACTIVATION_PER_INPUT = 6
-
 
 class NoGradientError(RuntimeError):
     """The model's output is not connected to its input."""
@@ -151,9 +146,7 @@ class Classifier:
     def _chunk_size(self, images: Tensor) -> int:
         if self._fusion is None or not images.is_cpu or images.ndim != 4:
             return self._memory_limit
-        guess = _GUESSED_ACTIVATION_PER_INPUT * images.shape[1:].numel()
-        fitting = _CPU_ACTIVATION_LIMIT // (self._fusion.largest_activation or guess)
-        return min(1 << max(fitting.bit_length() - 1, 0), self._memory_limit)
+        return min(self._fusion.chunk_size(images), self._memory_limit)
 
     def _forward(self, images: Tensor) -> Tensor:
         values = self._scores(images) if self._probabilities is not None else self._meet(images)

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,10 @@ ZERO_GRADIENT = (
 )
 NONFINITE_GRADIENT = (
     "The gradient was NaN or infinite for {} of {} images, so the attack on them may be weak."
+)
+MASKED_GRADIENT = (
+    "The gradient was masked for {} of {} images: it was missing, or random search did better. "
+    "This figure allows for that, but attacks that rely on gradients will overrate the model."
 )
 RANDOMISED = (
     "The model is randomised: it gives different outputs for the same images in eval mode. "
@@ -30,13 +35,22 @@ def warn(message: str) -> None:
     warnings.warn(message, AdvnoiseWarning, stacklevel=2)
 
 
-def gradient_notes(zero: int, nonfinite: int, count: int, randomised: bool) -> list[str]:
-    found = {
-        ZERO_GRADIENT.format(zero, count): zero,
-        NONFINITE_GRADIENT.format(nonfinite, count): nonfinite,
-        RANDOMISED: randomised,
-    }
-    return [note for note, applies in found.items() if applies]
+class Faults(NamedTuple):
+    """Numbers of images whose gradients were of no use."""
+
+    zero: int = 0
+    nonfinite: int = 0
+    masked: int = 0
+
+    def notes(self, count: int, randomised: bool) -> list[str]:
+        found = {
+            ZERO_GRADIENT.format(self.zero, count): self.zero,
+            NONFINITE_GRADIENT.format(self.nonfinite, count): self.nonfinite,
+            # Random search gets lucky now and then on any model.
+            MASKED_GRADIENT.format(self.masked, count): self.masked >= min(count, 2 + 0.02 * count),
+            RANDOMISED: randomised,
+        }
+        return [note for note, applies in found.items() if applies]
 
 
 @dataclass
@@ -45,20 +59,28 @@ class GradientLog:
 
     last: Tensor
     largest: Tensor
+    masked: Tensor
 
     @classmethod
     def blank(cls, points: Tensor) -> "GradientLog":
-        return cls(points.new_ones(len(points)), points.new_zeros(len(points)))
+        zeros = points.new_zeros(len(points))
+        return cls(zeros + 1, zeros, zeros.bool())
 
-    def clean(self, gradient: Tensor, rows: Tensor | slice) -> Tensor:
+    def clean(self, gradient: Tensor, rows: Tensor | None) -> Tensor:
         """Log the gradients of ``rows``, and give them with finite values only."""
         size = magnitude(gradient, 1).flatten()
-        self.merge(GradientLog(size, size), rows)
+        self._note(size, size, rows)
         return gradient.nan_to_num(0, 1e18, -1e18)
 
-    def merge(self, other: "GradientLog", rows: Tensor | slice) -> None:
-        self.last[rows] = other.last
-        self.largest[rows] = torch.maximum(self.largest[rows], other.largest)
+    def merge(self, other: "GradientLog", rows: Tensor) -> None:
+        self._note(other.last, other.largest, rows)
+        self.masked[rows] |= other.masked
+
+    def _note(self, last: Tensor, largest: Tensor, rows: Tensor | None) -> None:
+        if rows is None:
+            self.last, self.largest = last, torch.maximum(self.largest, largest)
+        else:
+            self.last[rows], self.largest[rows] = last, torch.maximum(self.largest[rows], largest)
 
     @property
     def nonfinite(self) -> Tensor:

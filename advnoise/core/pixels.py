@@ -1,5 +1,6 @@
 """The caller's image convention, and the way from it to pixel units and back."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -117,6 +118,14 @@ class PixelSpace:
 def in_layout_of(images: Tensor, values: Tensor) -> Tensor:
     """A new tensor of these values, with the dtype, device and memory format of ``images``."""
     return torch.empty_like(images).copy_(values)
+
+
+def digest(*tensors: Tensor) -> str:
+    """A hash that tells whether two processes, or two runs, hold the same values."""
+    state = hashlib.sha256()
+    for tensor in tensors:
+        state.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return state.hexdigest()
 
 
 def check_planar(images: Tensor, user: str) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from advnoise.core.classifier import Classifier, Probe, pull_back
-from advnoise.core.diagnostics import GradientLog
+from advnoise.core.diagnostics import Faults, GradientLog
 from advnoise.core.goal import Goal, Objective
 from advnoise.core.norms import pick
 from advnoise.core.threat import Threat
@@ -128,16 +128,24 @@ class Search:
         )
 
     def delegate(
-        self, algorithm: Callable[["Search"], Tensor], wanted: Tensor | None = None, **changes: Any
-    ) -> None:
-        """Run an algorithm on a :meth:`branch` of the undecided images, and keep what it finds."""
-        rows = self.rows(wanted)
+        self,
+        algorithm: Callable[["Search", Tensor], Tensor],
+        wanted: Tensor | None = None,
+        **changes: Any,
+    ) -> Tensor:
+        """Run ``algorithm(branch, rows)`` on the undecided images, and keep what it finds.
+
+        This gives the best margin that it reached for each image, or minus infinity.
+        """
+        rows, margin = self.rows(wanted), torch.full_like(self.margin, -torch.inf)
         if len(rows):
             branch = self.branch(rows, **changes)
-            branch.conclude(algorithm(branch))
-            self.merge(branch, rows)
+            branch.conclude(algorithm(branch, rows))
+            self._merge(branch, rows)
+            margin[rows] = branch.margin
+        return margin
 
-    def merge(self, branch: "Search", rows: Tensor) -> None:
+    def _merge(self, branch: "Search", rows: Tensor) -> None:
         """Take over what a concluded branch on ``rows`` has found."""
         assert branch.best_logits is not None
         points = self.best_points.index_copy(0, rows, branch.best_points)
@@ -158,9 +166,9 @@ class Search:
             return self.best_logits
         return self.classifier.logits(self.threat.images(points))
 
-    def faults(self) -> tuple[int, int]:
-        """How many images were left with a zero gradient, and how many had a non-finite one."""
-        return int(self._stalled().sum()), int(self.gradients.nonfinite.sum())
+    def faults(self) -> Faults:
+        flags = self._stalled(), self.gradients.nonfinite, self.gradients.masked
+        return Faults(*torch.stack(flags).sum(1).tolist())
 
     def _stalled(self) -> Tensor:
         zero = self.gradients.last == 0
@@ -202,7 +210,7 @@ class Search:
         logits, loss, gradient = self._differentiate(images, rows, objective, trusted)
 
         gradient = self.threat.space.pixel_gradient(gradient.to(points.dtype), points)
-        gradient = self.gradients.clean(gradient, slice(None) if rows is None else rows)
+        gradient = self.gradients.clean(gradient, rows)
         if rows is not None and len(rows) < len(self):
             logits = self._spread(logits, rows)
             loss, gradient = (

@@ -59,8 +59,9 @@ class ImageFolder(Dataset[Tensor | tuple[Tensor, int]]):
         given = Path(root)
         if not given.exists():
             raise FileNotFoundError(f"There is no folder or image at {given}.")
-        self.root = given.parent if given.is_file() else _split(given)
-        self.paths = [given] if given.is_file() else _image_files(self.root)
+        self.single = given.is_file()
+        self.root = given.parent if self.single else _split(given)
+        self.paths = [given] if self.single else _image_files(self.root)
         if not self.paths:
             raise ValueError(f"There are no images in {self.root}.")
         self.channels, own_size = (3, None) if model is None else input_shape(model)
@@ -69,7 +70,7 @@ class ImageFolder(Dataset[Tensor | tuple[Tensor, int]]):
 
         class_names = class_names or getattr(model, "class_names", None)
         classes = len(class_names) if class_names else self._count_classes(model)
-        table = Path(labels) if labels else None if given.is_file() else _label_file(self.root)
+        table = Path(labels) if labels else None if self.single else _label_file(self.root)
         folders = [path.relative_to(self.root).parts[:-1][:1] for path in self.paths]
         self.labels: list[int] | None = None
         if table is not None:

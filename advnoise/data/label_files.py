@@ -17,9 +17,9 @@ def read_labels(
 ) -> list[int]:
     """One class per file. The table names each file by its path under ``root``, name or stem."""
     rows, matches = _rows(table), _spellings(root, files)
-    first = next(
-        (i for i, (_, row) in enumerate(rows) if any(_key(c) in matches for c in row)), None
-    )
+    suffixes = tuple({file.suffix.casefold() for file in files})
+    naming = (any(_key(c) in matches or _key(c).endswith(suffixes) for c in row) for _, row in rows)
+    first = next((index for index, names_a_file in enumerate(naming) if names_a_file), None)
     if first is None:
         raise ValueError(f"No row of {table} names an image in {root}.")
     file_column, label_column, start = _columns(table, rows, first, matches)

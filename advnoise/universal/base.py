@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from advnoise.core.classifier import Classifier
 from advnoise.core.common import CommonSettings
-from advnoise.core.diagnostics import gradient_notes, warn
+from advnoise.core.diagnostics import Faults, warn
 from advnoise.core.goal import AUTOMATIC_TARGETS, Goal
+from advnoise.core.labels import Labels
 from advnoise.core.norms import NORMS
 from advnoise.core.pixels import holds_data
 from advnoise.core.search import Search
@@ -80,26 +81,37 @@ class Fitting:
     fit: Fit = field(default_factory=lambda: Fit(torch.empty(0)))
     faults: Tensor | None = None
 
+    @property
+    def device(self) -> torch.device | None:
+        return self.classifiers[0].device
+
     def points(self, images: Tensor) -> Tensor:
-        return self.settings.space.points(images).to(
-            self.classifiers[0].device, non_blocking=images.is_cpu
-        )
+        return self.settings.space.points(images).to(self.device)
 
     def predict(self, images: Tensor) -> Tensor:
-        first = self.classifiers[0]
         self.settings.space.points(images)
-        return first.logits(images.to(first.device)).argmax(1)
+        return self.classifiers[0].logits(images.to(self.device)).argmax(1)
 
-    def search(self, classifier: Classifier, points: Tensor, labels: Tensor | None) -> Search:
+    def labels(self, images: Tensor, given: Labels | None) -> Tensor:
+        """The labels, or the first network's predictions. Every network checks their range."""
+        if given is None:
+            untargeted = self.settings.target is None
+            given = self.predict(images) if untargeted else [0] * len(images)  # a target needs none
+        checked = [classifier.classes(given, images) for classifier in self.classifiers]
+        return checked[0].to(self.device)
+
+    def search(self, classifier: Classifier, points: Tensor, labels: Tensor) -> Search:
         """An unbounded search around these points, on one of the source networks."""
         settings, points = self.settings, points.to(classifier.device)
         source = settings.space.normalize(points)
         threat = Threat(source, points, torch.inf, NORMS[settings.norm], settings.space)
-        if labels is None and settings.target is not None:
-            labels = torch.zeros(len(points), dtype=torch.long)  # a target needs no label
-        return Search(
-            classifier, threat, Goal.of(classifier, source, labels, settings.target), False
+        labels = labels.to(points.device)
+        goal = (
+            Goal(labels)
+            if settings.target is None
+            else Goal.of(classifier, source, labels, settings.target)
         )
+        return Search(classifier, threat, goal, stop_early=False)
 
     def spend(self, search: Search, gradients: int) -> None:
         """Count a search's gradients and their faults, without waiting for the device."""
@@ -122,7 +134,7 @@ class Fitting:
         zero, nonfinite, count = self.faults.tolist() if readable else (0, 0, 0)  # type: ignore[union-attr]
         # Images that are thoroughly fooled have no gradient either, so only a majority is a fault.
         zero = zero if zero > 0.9 * count else 0
-        return gradient_notes(zero, nonfinite, count, any(c.randomised for c in self.classifiers))
+        return Faults(zero, nonfinite).notes(count, any(c.randomised for c in self.classifiers))
 
 
 @dataclass(frozen=True, kw_only=True)

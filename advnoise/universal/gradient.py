@@ -24,6 +24,8 @@ from advnoise.universal import stream
 from advnoise.universal.augmentations import ResizeCropRotate, jitter
 from advnoise.universal.base import Epoch, Fitting, Sources, Universal
 from advnoise.universal.objectives import SoftMargin, cross_entropy
+from advnoise.universal.pattern import Adam, Pattern
+from advnoise.universal.replay import Replay
 from advnoise.universal.synthetic import DeadLeaves
 
 
@@ -48,8 +50,10 @@ class UniversalNoise(Universal):
         tile: The side of the patch that is learned and repeated, or None for a full-size noise.
         step_size: Adam's rate, in pixel units. By default, in proportion to ``eps``.
         betas: Adam's decay rates.
-        decay: Lower the rate to zero along a cosine.
+        anneal: Lower the rate to zero along a cosine, and start with the noise weakened and the
+            tile displaced at random.
         random_start: Start from a random noise, not from zero.
+        replay: The share of each step's images that are earlier ones, not fooled yet.
         loss: ``"margin"``, ``"ce"``, or a function as for :class:`BIM`.
         augment: A random change of a batch of pixels, or None.
         limits: ``(lower, upper)`` for each component of the noise, within ``eps``. Zeros protect
@@ -69,8 +73,9 @@ class UniversalNoise(Universal):
     tile: int | Literal["auto"] | None = "auto"
     step_size: float | None = None
     betas: tuple[float, float] = (0.5, 0.999)
-    decay: bool = True
+    anneal: bool = True
     random_start: bool = False
+    replay: float = 0.5
     loss: Literal["margin", "ce"] | Loss = "margin"
     augment: Callable[[Tensor], Tensor] | None = jitter
     limits: tuple[float | Tensor, float | Tensor] | None = field(default=None, repr=False)
@@ -84,6 +89,8 @@ class UniversalNoise(Universal):
         check_positive("step_size", self.step_size)
         if not callable(self.loss):
             check_choice("loss", self.loss, ("margin", "ce"))
+        if not 0 <= self.replay < 1:
+            raise ValueError(f"replay must lie in [0, 1), not {self.replay}.")
         if self.epochs and self.budget:
             raise ValueError("Give budget or epochs, not both.")
         if (
@@ -110,8 +117,9 @@ class UniversalNoise(Universal):
             "tile": None,
             "step_size": 0.01 * (high - low),
             "betas": (0.9, 0.999),
-            "decay": False,
+            "anneal": False,
             "random_start": True,
+            "replay": 0,
             "loss": "ce",
             "augment": ResizeCropRotate(),
         }
@@ -130,33 +138,40 @@ class UniversalNoise(Universal):
 
         fit, best = fitting.fit, -math.inf
         for start in range(self.starts):
-            for noise in self._ascend(fitting, examples, plan, start):
-                if not fit.noises:
-                    fit.noise = noise
-            fit.noises.append(noise)
-            last = fit.history[-1]
-            score = last.error.get(1, last.objective)
-            if score > best or start == 0:
+            values = []
+            for step, (noise, value) in enumerate(self._ascend(fitting, examples, plan), 1):
+                fit.noise = fit.noise if fit.noises else noise
+                values.append(value)
+                if step in plan.epoch_ends:
+                    mean = fitting.ranks.mean(torch.stack(values).nanmean())
+                    objective, values = float(mean) if holds_data(mean) else math.nan, []
+                    epoch = plan.epoch_ends.index(step) + 1
+                    fit.history.append(
+                        Epoch(start, epoch, objective, self._validate(fitting, noise))
+                    )
+            score = fit.history[-1].error.get(1, objective)
+            if score > best:
                 fit.noise, best = noise, score
+            fit.noises.append(noise)
 
     def _plan(self, fitting: Fitting, share: Loader | None) -> _Plan:
-        ranks, device = fitting.ranks, fitting.classifiers[0].device
+        ranks, device = fitting.ranks, fitting.device
         if self.epochs and share is not None:
             epoch = sum(ranks.gather(stream.size(share)))
             images = self.epochs * epoch
         else:
             budget = self.budget or (2000 if device is None or device.type == "cpu" else 20_000)
-            images = budget // (self.starts * len(fitting.classifiers))
-        if images < ranks.size:
+            images = epoch = budget // (self.starts * len(fitting.classifiers))
+        if epoch < ranks.size:
             raise ValueError(
                 f"budget={self.budget} is too small for the starts, networks and ranks."
             )
         # Many small steps beat few large ones, up to a few hundred steps.
-        wanted = min(self.batch_size or min(images // 300, 256), images)
+        wanted = min(self.batch_size or min(images // 300, 256), epoch)
         batch_size = max(wanted // ranks.size, 1)
         steps = images // (batch_size * ranks.size)
         epochs = self.epochs or 1
-        return _Plan(steps, batch_size, [max(steps * (n + 1) // epochs, 1) for n in range(epochs)])
+        return _Plan(steps, batch_size, [steps * (n + 1) // epochs for n in range(epochs)])
 
     def _stand_ins(self, fitting: Fitting, count: int) -> Loader:
         channels, size = input_shape(fitting.classifiers[0].model)
@@ -165,42 +180,60 @@ class UniversalNoise(Universal):
         return DataLoader(DeadLeaves(self.shape or (channels, *(size or ())), self.space, count))
 
     def _ascend(
-        self, fitting: Fitting, examples: Iterator[stream.Example], plan: _Plan, start: int
-    ) -> Iterator[Tensor]:
-        """One start. It yields the noise after each step."""
+        self, fitting: Fitting, examples: Iterator[stream.Example], plan: _Plan
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """One start. After each step, it yields the noise and the objective that it climbed."""
         objectives = [self._objective() for _ in fitting.classifiers]
-        pattern, values = None, []
-        for step in range(plan.steps):
-            images, labels = stream.take(examples, plan.batch_size)
-            points = fitting.points(images)
+        adam = Adam(self.betas, 1e-8 / self.space.width, NORMS[self.norm].order == math.inf)
+        supply = Replay(examples, fitting, plan.steps, plan.batch_size, self.replay)
+        pattern = None
+        for step, (points, labels) in enumerate(supply):
             points = points if self.augment is None else self.augment(points).clamp(*self.bounds)
-            pattern = pattern or _Pattern(self, points[:1], fitting)
+            pattern = pattern or self._pattern(points[:1], fitting)
+            progress = step / plan.steps if self.anneal else 1
+            noisy, carry_back = pull_back(
+                partial(self._add, pattern, points, progress), pattern.tile
+            )
 
-            noisy, carry_back = pull_back(partial(pattern.added_to, points), pattern.tile)
-            gradient = torch.zeros_like(points)
+            gradient, value = torch.zeros_like(points), points.new_zeros(())
             for classifier, objective in zip(fitting.classifiers, objectives, strict=True):
                 search = fitting.search(classifier, points, labels)
                 probe = search.gradient(
                     noisy.to(classifier.device), partial(objective, search.goal)
                 )
-                gradient += probe.gradient.to(points.device)
-                values.append(probe.loss.nanmean().to(points.device))
+                gradient += probe.gradient.to(points.device) / len(points)
+                value += probe.loss.nanmean().to(points.device) / len(objectives)
+                supply.judge(search.goal, probe.logits)
                 fitting.spend(search, len(points))
 
-            rate = (1 + math.cos(math.pi * step / plan.steps)) / 2 if self.decay else 1
-            noise = pattern.step(fitting.ranks.mean(carry_back(gradient / len(points))), rate)
-            yield noise
-            for epoch in (n for n, end in enumerate(plan.epoch_ends, 1) if end == step + 1):
-                mean = fitting.ranks.mean(torch.stack(values).nanmean())
-                fitting.fit.history.append(
-                    Epoch(
-                        start,
-                        epoch,
-                        float(mean) if holds_data(mean) else math.nan,
-                        self._validate(fitting, noise),
-                    )
-                )
-            values = [] if step + 1 in plan.epoch_ends else values
+            # By default, the rate is in proportion to the pixels of a flat noise of size eps.
+            rate = self.step_size or 0.8 * self.radius / points[0].numel() ** (
+                1 / NORMS[self.norm].order
+            )
+            rate *= (1 + math.cos(math.pi * progress)) / 2 if self.anneal else 1
+            pattern.move(
+                rate * adam.direction(pattern.sharpen(fitting.ranks.mean(carry_back(gradient))))
+            )
+            yield pattern.noise, value
+
+    def _add(self, pattern: Pattern, points: Tensor, progress: float, tile: Tensor) -> Tensor:
+        """Early in a run the noise is weakened and displaced, so that it must not be brittle."""
+        displaced = float(torch.rand((), device="cpu")) > progress
+        noise = (0.6 + 0.4 * progress) * pattern.view(tile, points, displaced)
+        return (points + noise).clamp(*self.bounds)
+
+    def _pattern(self, image: Tensor, fitting: Fitting) -> Pattern:
+        norm, start = NORMS[self.norm], torch.zeros_like(image)
+        if self.random_start:
+            drawn = self.radius * norm.sample(image)
+            start = fitting.ranks.mean(drawn * fitting.ranks.size * (fitting.ranks.rank == 0))
+        side = (32 if min(image.shape[-2:]) >= 64 else None) if self.tile == "auto" else self.tile
+        side = None if image.ndim < 4 or self.limits else side and min(side, *image.shape[-2:])
+        limits = [
+            torch.as_tensor(limit, dtype=image.dtype).to(image.device)
+            for limit in self.limits or ()
+        ]
+        return Pattern(start, side, norm, self.radius, limits)
 
     def _objective(self) -> Callable[[Goal, Tensor], Tensor]:
         if self.loss == "margin":
@@ -220,56 +253,6 @@ class UniversalNoise(Universal):
             evaluate(c.model, fitting.validation, noise, **shared) for c in fitting.classifiers
         ]
         return {k: float(rate) for k, rate in sum(reports[1:], reports[0]).error.items()}
-
-
-class _Pattern:
-    """The noise being learned: a tile repeated over the image, and its optimiser."""
-
-    def __init__(self, settings: UniversalNoise, image: Tensor, fitting: Fitting) -> None:
-        self._settings, self._shape, self._norm = settings, image.shape, NORMS[settings.norm]
-        self._limits = [torch.as_tensor(limit).to(image) for limit in settings.limits or ()]
-        self._side = None if image.ndim < 4 or self._limits else _tile_side(settings.tile, image)
-        start = self._norm.sample(image) * settings.radius * settings.random_start
-        self.tile = self._corner(self._project(start)).clone()
-        if settings.random_start and fitting.ranks.size > 1:
-            self.tile.copy_(fitting.ranks.gather(self.tile.cpu())[0])
-        # The value of each pixel in a flat noise of size eps.
-        amplitude = settings.radius / image.numel() ** (1 / self._norm.order)
-        self._rate = settings.step_size or 0.8 * amplitude
-        epsilon = 1e-8 / settings.space.width
-        self._adam = torch.optim.Adam([self.tile], betas=settings.betas, eps=epsilon, maximize=True)
-
-    def added_to(self, points: Tensor, tile: Tensor) -> Tensor:
-        if points.shape[1:] != self._shape[1:]:
-            raise ValueError(stream.MIXED_SIZES)
-        return (points + self._repeat(tile)).clamp(*self._settings.bounds)
-
-    def step(self, gradient: Tensor, rate: float) -> Tensor:
-        """Climb, project, and give the whole noise."""
-        self.tile.grad, self._adam.param_groups[0]["lr"] = gradient, rate * self._rate
-        self._adam.step()
-        noise = self._project(self._repeat(self.tile))
-        self.tile.copy_(self._corner(noise))
-        return noise[0].contiguous()
-
-    def _project(self, noise: Tensor) -> Tensor:
-        noise = noise.clamp(*self._limits) if self._limits else noise
-        return self._norm.project(noise, self._settings.radius)
-
-    def _corner(self, noise: Tensor) -> Tensor:
-        return noise if self._side is None else noise[..., : self._side, : self._side]
-
-    def _repeat(self, tile: Tensor) -> Tensor:
-        if self._side is None:
-            return tile
-        height, width = self._shape[-2:]
-        return tile.tile(-(-height // self._side), -(-width // self._side))[..., :height, :width]
-
-
-def _tile_side(tile: int | Literal["auto"] | None, image: Tensor) -> int | None:
-    if tile != "auto":
-        return tile
-    return 32 if min(image.shape[-2:]) >= 64 else None
 
 
 def universal_noise(

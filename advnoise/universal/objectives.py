@@ -23,10 +23,10 @@ class SoftMargin:
         spread = spreads.sum() / (spreads > 0).sum().clamp_min(1)
         self._spread = spread if self._spread is None else torch.lerp(self._spread, spread, 0.05)
 
-        rivals = max(logits.shape[1] // 50, 1) if goal.target is None else 1
+        rivals = min(max(logits.shape[1] // 20, 1), 5) if goal.target is None else 1
         others = other_logits(logits, goal.classes).topk(rivals).values.mean(1)
         lead = (own_logit(logits, goal.classes) - others) / self._spread.clamp_min(1e-12)
-        return -F.softplus((lead if goal.target is None else -lead) + 1)
+        return -F.softplus((lead if goal.target is None else -lead) / 0.6 + 1)
 
 
 def cross_entropy(logits: Tensor, classes: Tensor) -> Tensor:

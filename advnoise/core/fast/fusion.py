@@ -7,6 +7,7 @@ control flow and reused outputs stay right, and whatever is doubtful raises :cla
 
 from collections.abc import Callable
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -16,6 +17,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from advnoise.core.fast.kernels import Clamp, Convolution, Geometry
+
+# On a CPU, a chunk's layers should have outputs of about these many elements. Smaller ones do not
+# repay the call. Larger ones fall out of the cache, and malloc maps each afresh from the kernel.
+_TYPICAL_OUTPUT, _LARGEST_OUTPUT = 1_000_000, 5_000_000
 
 _METADATA = {Tensor.dim, Tensor.size} | {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")
@@ -69,6 +74,10 @@ class _Deferred(Tensor):
         raise UnsureError("compiled code received a convolution's output")
 
 
+def _power_of_two(at_most: float) -> int:
+    return 1 << max(int(at_most).bit_length() - 1, 0)
+
+
 def _real(tensor: Tensor) -> Tensor:
     return tensor.value if isinstance(tensor, _Deferred) else tensor
 
@@ -86,9 +95,9 @@ class Fusion(TorchFunctionMode):
     """Runs a model with fused kernels. It keeps prepared weights, so it lives for one call."""
 
     def __init__(self) -> None:
-        self.largest_activation = 0
-        """Elements per image in the largest layer output of the last pass."""
-        self._largest = 0
+        self._chunk_size = 0
+        self._convolution_outputs: list[int] = []
+        self._largest_output = 0
         self._convolutions: dict[tuple[Any, ...], Convolution] = {}
         self._copies: list[tuple[Tensor, int]] = []
         self._handlers: dict[Any, Callable[..., Tensor | None]] = {
@@ -118,14 +127,20 @@ class Fusion(TorchFunctionMode):
             )
         )
 
+    def chunk_size(self, images: Tensor) -> int:
+        """How many images a CPU should take at once: a guess, until a pass has shown the layers."""
+        return self._chunk_size or _power_of_two(min(_TYPICAL_OUTPUT / images[0].numel(), 32))
+
     def run(self, model: Callable[[Tensor], Any], images: Tensor) -> Any:
-        self._largest = 0
+        self._convolution_outputs, self._largest_output = [], 1
         try:
             with self:
                 output = model(images)
             if any(tensor._version != version for tensor, version in self._copies):
                 raise UnsureError("the model writes through a reshaped tensor")
-            self.largest_activation = self._largest // len(images)
+            typical = max(fmean(self._convolution_outputs or [0]), 1)
+            share = min(_TYPICAL_OUTPUT / typical, _LARGEST_OUTPUT / self._largest_output)
+            self._chunk_size = _power_of_two(share * len(images))
             return output
         finally:
             self._copies.clear()
@@ -143,7 +158,7 @@ class Fusion(TorchFunctionMode):
         if result is None:
             result = func(*args, **kwargs)
         if func is F.linear:
-            self._largest = max(self._largest, result.numel())
+            self._largest_output = max(self._largest_output, result.numel())
         elif func in _VIEW_OR_COPY and args and not _shares_memory(result, args[0]):
             self._copies += [(tensor, tensor._version) for tensor in (_real(args[0]), result)]
         return result
@@ -169,7 +184,8 @@ class Fusion(TorchFunctionMode):
             self._convolutions[key] = Convolution(weight, bias, geometry, source.shape[1:])
         convolution = self._convolutions[key]
         convolution.expect(len(source))
-        self._largest = max(self._largest, len(source) * convolution.output.numel())
+        self._convolution_outputs.append(len(source) * convolution.output.numel())
+        self._largest_output = max(self._largest_output, self._convolution_outputs[-1])
         return _Deferred(source, convolution)
 
     def _batch_norm(

@@ -1,0 +1,5 @@
+"""Lets ``python -m advnoise`` and ``torchrun -m advnoise`` run the command."""
+
+from advnoise.cli import main
+
+main()

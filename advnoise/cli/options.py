@@ -1,0 +1,55 @@
+"""The options that several commands share, and how they are parsed."""
+
+from enum import Enum
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+
+def fraction(text: str | float) -> float:
+    """Read ``8/255`` as well as ``0.03``."""
+    try:
+        numerator, _, denominator = str(text).partition("/")
+        return float(Fraction(numerator.strip()) / Fraction(denominator.strip() or 1))
+    except (ValueError, ZeroDivisionError):
+        raise BadParameter(f"write a number or a fraction such as 8/255, not {text!r}") from None
+
+
+def class_or_name(text: str | None) -> int | str | None:
+    return int(text) if text is not None and text.lstrip("-").isdigit() else text
+
+
+Method = Enum(  # type: ignore[misc]
+    "Method",
+    {
+        name: name.lower()
+        for name in ("FGSM", "BIM", "PGD", "APGD", "Square", "DeepFool", "FMN", "LBFGS")
+    }
+    | {"OnePixel": "one-pixel", "WorstCase": "worst-case"},
+)
+
+MODEL_HELP = "A torchvision, timm or Hugging Face name, or your own module:function."
+
+Images = Annotated[Path, Argument(help="Class folders, a flat folder, or one image.")]
+Model = Annotated[str, Option("--model", "-m", help=MODEL_HELP)]
+Weights = Annotated[Path | None, Option(help="A state dict for your own module:function.")]
+LabelFile = Annotated[Path | None, Option(help="A CSV file of file names and labels.")]
+Classes = Annotated[Path | None, Option(help="A text file of class names, a line per output.")]
+Size = Annotated[int | None, Option(min=1, help="The side to crop to. By default, the model's.")]
+AttackName = Annotated[Method | None, Option("--attack", "-a", help="The attack. By default, pgd.")]
+Eps = Annotated[
+    float | None, Option(parser=fraction, metavar="NUMBER", help="The bound, as in 8/255.")
+]
+Norm = Annotated[str | None, Option(help="linf, l2 or l1.")]
+Steps = Annotated[int | None, Option(help="The number of steps.")]
+StepSize = Annotated[float | None, Option(parser=fraction, metavar="NUMBER", help="As in 1/255.")]
+Loss = Annotated[str | None, Option(help="ce, margin, dlr or mse.")]
+Target = Annotated[str | None, Option(help="A class name or index, least_likely or random.")]
+Budget = Annotated[int | None, Option(help="Image-gradients to spend on each noise.")]
+Topk = Annotated[list[int] | None, Option(help="A k to rate. Repeat it for several.")]
+Seed = Annotated[int, Option(help="Makes the run repeatable.")]
+BatchSize = Annotated[int, Option(min=1, help="Images per batch.")]
+Device = Annotated[str | None, Option(help="By default, the GPU if there is one.")]
+Json = Annotated[bool, Option("--json", help="Print JSON, and no tables.")]

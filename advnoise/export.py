@@ -1,0 +1,99 @@
+"""From a folder of images to a folder of adversarial ones."""
+
+import csv
+import io
+from itertools import count, islice
+from os import PathLike
+from pathlib import Path
+
+from torch import nn
+from torch.utils.data import DataLoader
+
+from advnoise import plot
+from advnoise.attacks.base import AnyAttack, as_attack
+from advnoise.core.classifier import Classifier
+from advnoise.core.diagnostics import warn
+from advnoise.core.state import entry_point
+from advnoise.data import ImageFolder
+from advnoise.data.loaders import Batch
+from advnoise.distributed import Ranks
+from advnoise.evaluation import Baseline, tally
+from advnoise.extras import require
+from advnoise.files import collision_key, write_atomically
+from advnoise.io import save_images
+from advnoise.report import Report
+
+
+@entry_point
+def attack_folder(
+    model: nn.Module,
+    images: ImageFolder,
+    attack: AnyAttack,
+    out: str | PathLike[str],
+    *,
+    pictures: int = 0,
+    batch_size: int = 32,
+    progress: bool | None = None,
+    distributed: bool = True,
+) -> Report:
+    """Attack every image, save the results as PNG files, and rate the pixels as saved.
+
+    The new folder gets ``images/``, laid out as the original and with a ``labels.csv`` if there
+    were labels, and ``pictures/`` with the three panels of the first ``pictures`` images.
+
+    Example:
+        >>> originals = advnoise.data.ImageFolder(photos / "cat", model, size=32)
+        >>> report = advnoise.attack_folder(model, originals, advnoise.PGD(eps=0.03), folder / "out")
+        >>> report.count, [path.name for path in (folder / "out" / "images").iterdir()]
+        (1, ['0.png'])
+    """
+    folder, ranks = Path(out), Ranks.of(distributed)
+    chosen, names = as_attack(attack, eight_bit=True), _output_names(images)
+    if pictures:
+        require("matplotlib", "Drawing the three panels (pictures=0 or --pictures 0 skips them)")
+    if any(ranks.gather(any(folder.glob("*")))):
+        raise FileExistsError(
+            f"{folder} is not empty. Choose a new folder, so that nothing is lost."
+        )
+    if not images.single and images.root.resolve() in folder.resolve().parents:
+        raise ValueError(f"{folder} lies among the originals, where it would be read as a class.")
+    share = range(ranks.rank, len(images), ranks.size)
+    numbers = iter(share)
+
+    def rate(batch: Batch) -> dict[None, Report]:
+        clean = Baseline(classifier, batch, chosen.space, None)
+        search = clean.search(chosen, chosen.stops_early)
+        adversarial = search.threat.images(chosen.answer(search))
+        rows = list(islice(numbers, len(adversarial)))
+        saved = save_images(adversarial, [folder / "images" / names[row] for row in rows])
+        for row, original, result in zip(rows, clean.images, saved, strict=True):
+            if row < pictures:
+                drawn = io.BytesIO()
+                plot.panels(model, original, result).savefig(drawn, format="png")
+                write_atomically(folder / "pictures" / names[row], drawn.getvalue())
+        return {None: clean.rate_images(saved, search.goal.target).with_diagnostics(search)}
+
+    with Classifier.borrow(model) as classifier:
+        loader = DataLoader(images, batch_size, sampler=share)
+        report = tally(loader, rate, [classifier], chosen.seed, progress, ranks)[None]
+    if images.labels is not None and ranks.rank == 0:
+        # The leading ./ keeps a spreadsheet from running a file name as a formula.
+        table = io.StringIO()
+        csv.writer(table).writerows(
+            [("file", "label"), *zip((f"./{n}" for n in names), images.labels, strict=True)]
+        )
+        write_atomically(folder / "images" / "labels.csv", table.getvalue().encode())
+    for note in report.warnings:
+        warn(note)
+    return report
+
+
+def _output_names(images: ImageFolder) -> list[str]:
+    """Each image's path as a PNG file. A number tells apart those that would share one."""
+    names, taken = [], set()
+    for path in images.paths:
+        stem = path.relative_to(images.root).with_suffix("").as_posix()
+        candidates = (f"{stem}{f'-{number}' if number > 1 else ''}.png" for number in count(1))
+        names.append(next(name for name in candidates if collision_key(name) not in taken))
+        taken.add(collision_key(names[-1]))
+    return names

@@ -1,0 +1,135 @@
+"""The same attacks in each library, as ``name -> function(model, images, labels)``."""
+
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import foolbox
+import torch
+import torchattacks
+from art.attacks import evasion
+from art.estimators.classification import PyTorchClassifier
+
+import advnoise
+
+# adv-lib imports visdom for plots that are never drawn here.
+sys.modules.setdefault("visdom", SimpleNamespace(Visdom=None))
+from adv_lib import attacks as adv_lib  # noqa: E402
+
+
+def _torchattacks(name, **settings):
+    return lambda model, images, labels: getattr(torchattacks, name)(model, **settings)(
+        images, labels
+    )
+
+
+def _foolbox(name, eps=None, **settings):
+    def call(model, images, labels):
+        wrapped = foolbox.PyTorchModel(model, (0, 1), device=images.device)
+        return getattr(foolbox.attacks, name)(**settings).run(
+            wrapped, images, labels, **({"epsilon": eps} if eps else {})
+        )
+
+    return call
+
+
+def art_classifier(model, images):
+    with torch.no_grad():
+        classes = model(images[:1]).shape[1]
+    device = "gpu" if images.is_cuda else "cpu"
+    loss = torch.nn.CrossEntropyLoss()
+    return PyTorchClassifier(
+        model, loss, images.shape[1:], classes, clip_values=(0, 1), device_type=device
+    )
+
+
+def _art(name, **settings):
+    classifiers = {}
+
+    def call(model, images, labels):
+        if model not in classifiers:
+            classifiers[model] = art_classifier(model, images)
+        attack = getattr(evasion, name)(classifiers[model], batch_size=len(images), **settings)
+        return torch.from_numpy(attack.generate(images.cpu().numpy(), labels.cpu().numpy())).to(
+            images.device
+        )
+
+    return call
+
+
+def bim(eps, steps, step_size):
+    return {
+        "advnoise": partial(advnoise.bim, eps=eps, steps=steps, step_size=step_size),
+        "torchattacks": _torchattacks("BIM", eps=eps, steps=steps, alpha=step_size),
+        "foolbox": _foolbox("LinfBasicIterativeAttack", eps, steps=steps, abs_stepsize=step_size),
+        "ART": _art(
+            "BasicIterativeMethod", eps=eps, max_iter=steps, eps_step=step_size, verbose=False
+        ),
+        "adv-lib": partial(
+            adv_lib.pgd_linf, ε=eps, steps=steps, absolute_step_size=step_size, random_init=False
+        ),
+    }
+
+
+def fgsm(eps):
+    return {
+        "advnoise": partial(advnoise.fgsm, eps=eps),
+        "torchattacks": _torchattacks("FGSM", eps=eps),
+        "foolbox": _foolbox("FGSM", eps),
+        "ART": _art("FastGradientMethod", eps=eps),
+    }
+
+
+def apgd(eps, steps, norm="linf", loss="ce"):
+    order = {"linf": float("inf"), "l2": 2}[norm]
+    return {
+        "advnoise": partial(advnoise.apgd, eps=eps, steps=steps, norm=norm, loss=loss),
+        "torchattacks": _torchattacks(
+            "APGD", eps=eps, steps=steps, norm=norm.capitalize(), loss=loss
+        ),
+        "adv-lib": partial(adv_lib.apgd, eps=eps, n_iter=steps, norm=order, loss_function=loss),
+    }
+
+
+def apgd_targeted(eps, steps):
+    return {
+        "advnoise": partial(advnoise.apgd, eps=eps, steps=steps, rivals=9),
+        "torchattacks": _torchattacks("APGDT", eps=eps, steps=steps),
+        "adv-lib": partial(adv_lib.apgd_targeted, eps=eps, n_iter=steps, norm=float("inf")),
+    }
+
+
+def square(eps, steps, norm="linf"):
+    return {
+        "advnoise": partial(advnoise.square, eps=eps, steps=steps, norm=norm),
+        "torchattacks": _torchattacks("Square", eps=eps, n_queries=steps, norm=norm.capitalize()),
+    }
+
+
+def one_pixel(pixels, steps, population):
+    # torchattacks multiplies popsize by 1 / (genes per candidate), and SciPy multiplies it back.
+    return {
+        "advnoise": partial(advnoise.one_pixel, pixels=pixels, steps=steps, population=population),
+        "torchattacks": _torchattacks("OnePixel", pixels=pixels, steps=steps, popsize=population),
+    }
+
+
+def deepfool(norm, steps=50):
+    contenders = {
+        "advnoise": partial(advnoise.deepfool, norm=norm, steps=steps),
+        "foolbox": _foolbox(f"{norm.capitalize()}DeepFoolAttack", steps=steps),
+        "adv-lib": partial(adv_lib.df, steps=steps, norm={"linf": float("inf"), "l2": 2}[norm]),
+    }
+    return contenders | (
+        {"torchattacks": _torchattacks("DeepFool", steps=steps)} if norm == "l2" else {}
+    )
+
+
+def fmn(norm, steps=100):
+    order, name = {"linf": (float("inf"), "LInf"), "l2": (2, "L2"), "l1": (1, "L1")}[norm]
+    first_step = 10 if norm == "linf" else 1  # as the paper's authors advise
+    return {
+        "advnoise": partial(advnoise.fmn, norm=norm, steps=steps),
+        "foolbox": _foolbox(f"{name}FMNAttack", steps=steps, max_stepsize=first_step),
+        "adv-lib": partial(adv_lib.fmn, norm=order, steps=steps, α_init=first_step),
+    }

@@ -1,0 +1,83 @@
+"""Every public way to run a model, behind one signature, so that each rule is tried on all."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import advnoise
+
+EPS = 0.05
+
+
+def _object(build):
+    return lambda model, images, labels, **settings: (
+        build(**settings).run(model, images, labels).images
+    )
+
+
+def _targeted(model, images, labels, **settings):
+    return advnoise.targeted_bim(model, images, "least_likely", labels=labels, steps=3, **settings)
+
+
+def _cascade(**settings):
+    return advnoise.Cascade(advnoise.FGSM(**settings), advnoise.APGD(steps=4, **settings))
+
+
+def _universal(model, images, labels, **settings):
+    return advnoise.universal_noise(model, [(images, labels)], budget=24, **settings)
+
+
+def _deepfool_noise(model, images, labels, **settings):
+    return advnoise.DeepFoolNoise(epochs=1, steps=2, **settings).fit(model, [(images, labels)])
+
+
+def _evaluate(model, images, labels, **settings):
+    report = advnoise.evaluate(model, [(images, labels)], advnoise.PGD(steps=3, **settings), topk=1)
+    return torch.tensor([report.clean_error[1], report.error[1], report.fooling_rate])
+
+
+def _matrix(model, images, labels, **settings):
+    attack = advnoise.PGD(steps=3, **settings)
+    return torch.tensor(
+        advnoise.transfer.matrix({"net": model}, [(images, labels)], attack).error[1]
+    )
+
+
+GRADIENT_ATTACKS = {
+    "fgsm": advnoise.fgsm,
+    "bim": partial(advnoise.bim, steps=3),
+    "targeted_bim": _targeted,
+    "pgd": partial(advnoise.pgd, steps=3),
+    "PGD.run": _object(partial(advnoise.PGD, steps=3)),
+    "apgd": partial(advnoise.apgd, steps=5),
+    "apgd-t": partial(advnoise.apgd, steps=3, rivals=2),
+    "deepfool": partial(advnoise.deepfool, norm="linf", steps=5, refine=2),
+    "fmn": partial(advnoise.fmn, norm="linf", steps=6),
+    "lbfgs": partial(advnoise.lbfgs, steps=3, rounds=2, refine=1),
+    "Restarts": _object(lambda **s: advnoise.Restarts(advnoise.PGD(steps=2, **s), 2)),
+    "Cascade": _object(_cascade),
+}
+ATTACKS = GRADIENT_ATTACKS | {
+    "square": partial(advnoise.square, steps=12),
+    "one_pixel": partial(advnoise.one_pixel, steps=2, population=6),
+    "worst_case": partial(advnoise.worst_case, effort=0.02),
+}
+WALKERS = {
+    "universal_noise": _universal,
+    "DeepFoolNoise": _deepfool_noise,
+    "evaluate": _evaluate,
+    "matrix": _matrix,
+}
+
+
+def over(entry_points, *left_out):
+    chosen = {
+        name: partial(call, eps=EPS) for name, call in entry_points.items() if name not in left_out
+    }
+    return pytest.mark.parametrize("call", chosen.values(), ids=chosen)
+
+
+every_attack = over(ATTACKS)
+every_entry_point = over(ATTACKS | WALKERS)
+every_gradient_user = over(GRADIENT_ATTACKS | WALKERS)

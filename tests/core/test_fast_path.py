@@ -1,0 +1,260 @@
+"""The fast path gives the model's own gradient, whatever the model does."""
+
+import pytest
+import torch
+import torchvision
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils import parametrizations
+
+import advnoise
+from advnoise.core.classifier import Classifier
+from advnoise.core.fast import fusion
+from tests.helpers import Counting, Wrapped, agreement, sizes, small_problem
+
+
+def objective(logits, part=None):
+    return logits.sin().sum(1)
+
+
+def assert_same_gradient(model, images, tolerance=1e-9):
+    """Compare over several passes, as folding and packing start once they pay."""
+    leaf = images.clone().requires_grad_()
+    logits = model.eval()(leaf.clone())
+    (expected,) = torch.autograd.grad(objective(logits).sum(), leaf)
+    with Classifier.borrow(model) as classifier:
+        for _ in range(4):
+            probe = classifier.gradient(images, objective)
+            assert (probe.logits - logits).norm() <= tolerance * logits.norm()
+            assert (probe.gradient - expected).norm() <= tolerance * expected.norm()
+    return classifier._fusion is not None
+
+
+def with_statistics(model):
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d) and module.track_running_stats:
+            module.running_mean.normal_(0, 0.2), module.running_var.uniform_(0.5, 2)
+            if module.affine:
+                module.weight.data.normal_(1, 0.3), module.bias.data.normal_(0, 0.2)
+    return model
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values):
+        return values
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class Block(nn.Module):
+    """A convolution and a BatchNorm, wired up by a function."""
+
+    def __init__(self, wiring, **norm):
+        super().__init__()
+        self.conv, self.norm, self.wiring = (
+            nn.Conv2d(3, 3, 3, padding=1),
+            nn.BatchNorm2d(3, **norm),
+            wiring,
+        )
+        self.second_norm, self.head = nn.BatchNorm2d(3), nn.Linear(3 * 8 * 8, 4)
+
+    def forward(self, images):
+        return self.head(self.wiring(self, images).reshape(len(images), -1))
+
+
+def overwrites_input(m, x):
+    constant = torch.ones_like(x)
+    y = m.conv(constant)
+    constant.mul_(2)
+    return m.norm(y) * x
+
+
+def writes_through_a_view(m, x):
+    y = m.norm(m.conv(x))
+    y.view(len(y), -1)[:, :20] = 0
+    return y
+
+
+def hooks_a_tensor(m, x):
+    y = m.conv(x)
+    z = m.norm(y)
+    y.register_hook(lambda gradient: 3 * gradient)
+    return z
+
+
+FAST = {
+    "plain": lambda m, x: m.norm(m.conv(x)).relu_(),
+    "relu6": lambda m, x: F.relu6(9 * m.norm(m.conv(x)), inplace=True),
+    "used twice": lambda m, x: m.norm(y := m.conv(x)) + y,
+    "two norms": lambda m, x: m.norm(y := m.conv(x)) * m.second_norm(y),
+    "called twice": lambda m, x: m.conv(m.norm(m.conv(x))),
+    "changed before the norm": lambda m, x: m.norm(m.conv(x).relu_()),
+    "control flow": lambda m, x: m.norm(y) if (y := m.conv(x)).sum() > -1e9 else y,
+    "view": lambda m, x: m.norm(m.conv(x)).view(len(x), -1),
+    "in a list": lambda m, x: torch.stack([m.conv(x), x]).sum(0),
+}
+PLAIN = {
+    "overwrites input": overwrites_input,
+    "writes through a view": writes_through_a_view,
+    "tensor hook": hooks_a_tensor,
+    "custom autograd": lambda m, x: m.norm(Reversed.apply(m.conv(x))),
+    "strides": lambda m, x: m.conv(x).as_strided(x.shape, (192, 64, 8, 1)),
+}
+
+
+@pytest.mark.parametrize("name", FAST | PLAIN)
+def test_any_wiring_keeps_its_gradient(name):
+    model = with_statistics(Block((FAST | PLAIN)[name])).double()
+    assert assert_same_gradient(model, torch.rand(5, 3, 8, 8).double()) == (name in FAST)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m.conv.register_forward_hook(lambda _, __, output: output.tanh()),
+        lambda m: m.conv.register_full_backward_hook(lambda _, inputs, __: (-inputs[0],)),
+        lambda m: parametrizations.weight_norm(m.conv),
+        lambda m: parametrizations.spectral_norm(m.conv),
+        lambda m: setattr(m, "norm", nn.BatchNorm2d(3, track_running_stats=False).double()),
+        lambda m: setattr(m, "norm", with_statistics(nn.BatchNorm2d(3, affine=False)).double()),
+        lambda m: setattr(m, "conv", nn.Conv2d(3, 3, 3, padding="same").double()),
+        lambda m: setattr(
+            m, "conv", nn.Conv2d(3, 3, 3, padding=1, padding_mode="reflect").double()
+        ),
+    ],
+    ids=[
+        "hook",
+        "backward hook",
+        "weight norm",
+        "spectral norm",
+        "batch statistics",
+        "no affine",
+        "same",
+        "reflect",
+    ],
+)
+def test_any_layer_keeps_its_gradient(change, monkeypatch):
+    monkeypatch.setattr(fusion, "_TYPICAL_OUTPUT", 400)
+    model = with_statistics(Block(FAST["plain"])).double()
+    change(model)
+    assert_same_gradient(model, torch.rand(5, 3, 8, 8).double())
+
+
+@given(
+    channels=st.sampled_from([1, 3, 8]),
+    kernel=st.tuples(st.integers(1, 7), st.integers(1, 4)),
+    stride=st.sampled_from([1, 2, 2, 3, (2, 1)]),
+    padding=st.tuples(st.integers(0, 3), st.integers(0, 3)),
+    dilation=st.sampled_from([1, 1, 2]),
+    grouped=st.booleans(),
+    size=st.tuples(st.integers(13, 18), st.integers(9, 14)),
+)
+def test_packed_kernels_match_any_convolution(
+    channels, kernel, stride, padding, dilation, grouped, size
+):
+    layer = nn.Conv2d(
+        channels, 2 * channels, kernel, stride, padding, dilation, channels if grouped else 1
+    )
+    model = with_statistics(nn.Sequential(layer, nn.BatchNorm2d(2 * channels), nn.Flatten()))
+    assert assert_same_gradient(model, torch.rand(2, channels, *size), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["resnet18", "mobilenet_v2", "shufflenet_v2_x0_5", "squeezenet1_1"]
+)
+def test_real_architectures_keep_their_gradient(name):
+    model = with_statistics(torchvision.models.get_model(name, num_classes=5)).double()
+    assert assert_same_gradient(model, torch.rand(2, 3, 32, 32).double(), 1e-8)
+
+
+def test_batch_norm_is_really_folded(problem):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        advnoise.bim(*problem, eps=0.01)
+    names = {event.key for event in profile.key_averages()}
+    assert "aten::linear" in names and not any("batch_norm" in name for name in names)
+
+
+def test_a_loss_sees_the_whole_batch_when_it_is_split(problem, monkeypatch):
+    model, images, labels = problem
+    other = torch.randn(12, 10)
+    settings = {"eps": 0.02, "loss": lambda logits, _: (logits * other).mean()}
+    whole = advnoise.bim(model, images, labels, **settings)
+    monkeypatch.setattr(fusion, "_TYPICAL_OUTPUT", 3000)
+    assert agreement(advnoise.bim(model, images, labels, **settings), whole) > 0.999
+
+
+def test_a_batch_that_does_not_fit_is_split(problem):
+    model, images, labels = problem
+
+    def small_memory(batch):
+        if len(batch) > 4:
+            raise torch.OutOfMemoryError
+        return batch
+
+    split = advnoise.bim(Wrapped(model, small_memory), images, labels, eps=0.02)
+    assert agreement(split, advnoise.bim(*problem, eps=0.02)) > 0.999
+
+
+def test_nothing_is_kept_for_weight_gradients():
+    model = nn.Sequential(nn.Linear(6, 7), nn.Linear(7, 3))
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t):
+        advnoise.fgsm(model, torch.rand(5, 6), [0] * 5, eps=0.1)
+    assert (7, 3) in kept and (5, 7) not in kept
+
+
+def test_reduced_precision_leaves_noise_and_verdicts_exact(problem):
+    model, images, labels = problem
+    seen = set()
+    watched = Wrapped(model, after=lambda z: seen.add((z.dtype, z.requires_grad)) or z)
+    with advnoise.speed(precision=torch.bfloat16):
+        result = advnoise.APGD(eps=0.004, steps=10).run(watched, images, labels)
+    assert seen == {(torch.bfloat16, True), (torch.float32, False)}
+    assert sizes(result.images - images).max() == pytest.approx(0.004, abs=1e-7)
+    assert result.success.any() and torch.equal(
+        result.success, model(result.images).argmax(1) != labels
+    )
+
+
+def test_a_shrinking_batch_is_compiled_once(monkeypatch):
+    graphs, compile = [], torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda m, mode: compile(m, backend=lambda g, _: graphs.append(g) or g)
+    )
+    model, images, labels = small_problem(count=8)  # torch's CPU kernels switch over at 16
+    attack = advnoise.BIM(eps=0.03, steps=30, step_size=0.001)
+    with advnoise.speed(compile=True):
+        report = advnoise.evaluate(
+            model, [(images, labels), (images[:1], labels[:1])], attack, topk=1
+        )
+    assert len(graphs) == 1
+    assert (
+        report.wrong
+        == advnoise.evaluate(
+            model, [(images, labels), (images[:1], labels[:1])], attack, topk=1
+        ).wrong
+    )
+
+
+def test_fusing_can_be_turned_off(problem):
+    model, images, labels = problem
+    layouts = []
+    with advnoise.speed(fuse=False):
+        advnoise.fgsm(
+            Wrapped(model, lambda x: layouts.append(x.is_contiguous()) or x),
+            images,
+            labels,
+            eps=0.1,
+        )
+    assert layouts == [True]
+
+
+def test_an_attack_with_labels_makes_no_extra_pass(problem):
+    model = Counting(problem[0])
+    advnoise.pgd(model, *problem[1:], eps=0.1, steps=7)
+    assert (model.with_gradient, model.forward_only) == (7 * 12, 0)

@@ -1,0 +1,128 @@
+"""The command, from files to files."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import advnoise
+from advnoise import cli
+from tests.helpers import error, small_problem, torchrun
+
+MODEL = "tests.helpers:small_network"
+
+
+@pytest.fixture
+def files(tmp_path):
+    model, images, labels = small_problem()
+    names = [f"{index:02}.png" for index in range(12)]
+    names[1] = "00.bmp"  # would share 00.png's output
+    advnoise.io.save_images(images, [tmp_path / "in" / name for name in names])
+    rows = "".join(f"{name},{label}\n" for name, label in zip(names, labels.tolist(), strict=True))
+    (tmp_path / "in" / "labels.csv").write_text(f"file,label\n{rows}")
+    (tmp_path / "classes.txt").write_text("\n".join(f"kind {index}" for index in range(10)))
+    torch.save(model.state_dict(), tmp_path / "net.pt")
+    return [tmp_path / "in", "-m", MODEL, "--weights", tmp_path / "net.pt", "--device", "cpu"]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["advnoise", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        return ending.value.code or capsys.readouterr().out
+
+    return call
+
+
+def rate(output, rating="error", **where):
+    wanted = {"rating": rating} | where
+    return next(r["rate"] for r in json.loads(output)["records"] if wanted.items() <= r.items())
+
+
+def test_help_and_import_load_nothing_heavy():
+    script = (
+        "import sys, advnoise.cli; assert 'torch' not in sys.modules;"
+        "from advnoise import *; assert not {'matplotlib', 'timm', 'transformers'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_evaluate_matches_the_python_call(run, files, problem):
+    model, images, labels = problem
+    expected = advnoise.evaluate(model, [(images, labels)], advnoise.BIM(eps=2 / 255)).error[1]
+    assert 0 < rate(run("evaluate", *files, "-a", "bim", "--eps", "2/255", "--json")) == expected
+    assert rate(run("evaluate", *files, "--json")) == 0
+    assert rate(run("evaluate", *files, "--eps", "0", "--eps", "0.1", "--json"), eps=0.1) == 1
+
+
+def test_evaluate_runs_under_torchrun(run, files):
+    arguments = ["evaluate", *files, "-a", "bim", "--eps", "2/255", "--json"]
+    assert torchrun("advnoise", *arguments).stdout == run(*arguments)
+
+
+def test_attack_reports_the_saved_pixels(run, files, tmp_path, problem):
+    arguments = [
+        "attack",
+        *files,
+        "--eps",
+        "0.03",
+        "--out",
+        tmp_path / "out",
+        "--classes",
+        tmp_path / "classes.txt",
+    ]
+    output = run(*arguments, "--target", "Kind 3", "--json")
+    before, after = (advnoise.data.ImageFolder(tmp_path / name) for name in ("in", "out/images"))
+    assert [path.name for path in after.paths[:2]] == ["00-2.png", "00.png"] and len(after) == 12
+    images, labels = torch.stack([image for image, _ in after]), torch.tensor(after.labels)
+    assert (images[2:] - torch.stack([image for image, _ in before])[2:]).abs().max() <= 0.03
+    assert rate(output) == pytest.approx(error(problem[0], images, labels))
+    assert rate(output, "target_rate") == pytest.approx(1 - error(problem[0], images, 3))
+    assert [path.name for path in (tmp_path / "out" / "pictures").iterdir()] == ["00.png"]
+    assert "not empty" in run(*arguments)
+
+
+def test_a_noise_goes_from_universal_to_evaluate_and_transfer(run, files, tmp_path):
+    noise = tmp_path / "noise.safetensors"
+    fitted = rate(
+        run("universal", *files, "--budget", 50, "--out", noise, "--test", files[0], "--json")
+    )
+    assert advnoise.io.load_noise(noise).source == MODEL and fitted > 0.5
+    assert rate(run("evaluate", *files, "--noise", noise, "--json")) == fitted
+    assert rate(run("transfer", *files, "--noise", noise, "--json")) == fitted
+    assert "(random noise)" in run("transfer", *files, "--fit", files[0], "--budget", 10)
+    assert "exists already" in run("universal", *files, "--out", noise)
+
+
+@pytest.mark.filterwarnings("ignore::advnoise.AdvnoiseWarning")
+def test_study(run, files, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        advnoise.models,
+        "load",
+        lambda *_, **__: advnoise.models.Preprocessed(small_problem()[0], size=16),
+    )
+    output = run(
+        "study", files[0], "-m", "net", "--out", tmp_path / "s", "--sizes", 4, 4, 4, "--epochs", 1
+    )
+    assert "Table 3" in output and (tmp_path / "s" / "figure1.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (["--eps", "8"], "8/255"),
+        (["-a", "pgd"], "--eps 8/255"),
+        (["--steps", "3"], "--steps has no effect"),
+        (["-a", "square", "--eps", "0.1", "--loss", "ce"], "no --loss"),
+        (["--labels", "nowhere.csv"], "nowhere.csv"),
+        (["-m", "tests.helpers:nothing"], "nothing"),
+        (["--eps", "0.1", "--target", "shark"], "class index"),
+    ],
+)
+def test_an_error_is_short_and_names_the_fix(run, files, extra, message):
+    text = run("evaluate", *files, *extra)
+    assert text.startswith("Error: ") and message in text and text.count("\n") <= 1

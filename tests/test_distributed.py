@@ -1,0 +1,58 @@
+"""Two real processes give what one does."""
+
+import pytest
+import torch
+
+import advnoise
+from tests.helpers import loader_of, small_problem, torchrun
+from tests.ranks import ATTACK
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    run = torchrun("tests.ranks", folder)
+    assert run.returncode == 0, run.stderr
+    return [torch.load(folder / f"{rank}.pt") for rank in (0, 1)]
+
+
+@pytest.fixture
+def alone():
+    model, images, labels = small_problem(count=101)
+    return model, loader_of(images, labels)
+
+
+def test_any_sharding_gives_the_single_process_report(ranks, alone):
+    expected = advnoise.evaluate(*alone, ATTACK).records()
+    assert [
+        name for rank in ranks for name, found in rank["reports"].items() if found != expected
+    ] == []
+    assert len(ranks[0]["reports"]) == 10
+
+
+def test_the_matrix_divides_its_work(ranks, alone):
+    expected = advnoise.transfer.matrix({"net": alone[0]}, alone[1], ATTACK).error[1].tolist()
+    assert [rank["matrix"] for rank in ranks] == [expected] * 2
+    assert [rank["attacked"] for rank in ranks] == [51, 50]
+
+
+def test_every_rank_ends_with_the_same_strong_noise(ranks, alone):
+    assert all(torch.equal(ranks[0][name], ranks[1][name]) for name in ("noise", "paper"))
+    assert ranks[0]["study"] == ranks[1]["study"] and ranks[0]["study"][0]["count"] == 7
+    single = advnoise.universal_noise(*alone, budget=400, seed=0)
+    shared, single = (
+        advnoise.evaluate(*alone, noise).error[1] for noise in (ranks[0]["noise"], single)
+    )
+    assert shared > single - 0.08
+
+
+def test_training_under_ddp_matches_the_reference_loop(ranks):
+    for rank in ranks:
+        torch.testing.assert_close(rank["ours"], rank["by hand"])
+    for run, name in (("two passes", "module.0.weight"), ("layer", "module.0.noise")):
+        assert torch.equal(ranks[0][run][name], ranks[1][run][name]) and ranks[0][run][name].any()
+
+
+def test_a_failing_rank_ends_the_job_with_its_error(tmp_path):
+    run = torchrun("tests.ranks", tmp_path, "fail")
+    assert run.returncode != 0 and "ZeroDivisionError" in run.stderr
