@@ -132,7 +132,7 @@ class Fitting:
     def notes(self) -> list[str]:
         readable = self.faults is not None and holds_data(self.faults)
         zero, nonfinite, count = self.faults.tolist() if readable else (0, 0, 0)  # type: ignore[union-attr]
-        # Images that are thoroughly fooled have no gradient either, so only a majority is a fault.
+        # Images that are thoroughly fooled have no gradient either, so only nearly all is a fault.
         zero = zero if zero > 0.9 * count else 0
         return Faults(zero, nonfinite).notes(count, any(c.randomised for c in self.classifiers))
 

@@ -5,28 +5,35 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from advnoise.core.goal import Goal
-from advnoise.core.losses import log_odds, other_logits, own_logit
+from advnoise.core.losses import log_odds, margin, other_logits, own_logit
 
 
 class SoftMargin:
     """Rewards sinking the label below the best other classes, less and less once it has sunk.
 
-    Logits are measured in their running spread, so their scale does not matter.
+    Logits are measured in their running spread, so their scale does not matter. A universal noise
+    draws images to one class, and images of that class are given up: with few classes, pushing
+    them out of it would undo the rest.
     """
 
     def __init__(self) -> None:
         self._spread: Tensor | None = None
+        self._attraction: Tensor | float = 0
 
     def __call__(self, goal: Goal, logits: Tensor) -> Tensor:
-        # A search fills the rows of other chunks with zeros, which must not count.
         spreads = logits.detach().std(1).nan_to_num(0, 0)
-        spread = spreads.sum() / (spreads > 0).sum().clamp_min(1)
+        real = spreads > 0  # a search fills the rows of other chunks with zeros
+        spread = spreads.sum() / real.sum().clamp_min(1)
         self._spread = spread if self._spread is None else torch.lerp(self._spread, spread, 0.05)
+        logits = logits / (0.6 * self._spread).clamp_min(1e-12)
+        if goal.target is not None:
+            return -F.softplus(1 + margin(logits, goal.target))
 
-        rivals = min(max(logits.shape[1] // 20, 1), 5) if goal.target is None else 1
-        others = other_logits(logits, goal.classes).topk(rivals).values.mean(1)
-        lead = (own_logit(logits, goal.classes) - others) / self._spread.clamp_min(1e-12)
-        return -F.softplus((lead if goal.target is None else -lead) / 0.6 + 1)
+        errors = logits.detach().softmax(1).nan_to_num(0).scatter(1, goal.labels[:, None], 0)
+        self._attraction = attraction = 0.98 * self._attraction + (errors * real[:, None]).sum(0)
+        rivals = other_logits(logits, goal.labels).topk(min(max(logits.shape[1] // 20, 1), 5))
+        lead = own_logit(logits, goal.labels) - rivals.values.mean(1)
+        return -F.softplus(1 + lead) * (goal.labels != attraction.argmax())
 
 
 def cross_entropy(logits: Tensor, classes: Tensor) -> Tensor:
