@@ -37,4 +37,5 @@ if __name__ == "__main__":
             optimizer.zero_grad()
             advnoise.training.adversarial_loss(model, images, labels, attack).backward()
             optimizer.step()
-    print(advnoise.evaluate(model, test, advnoise.WorstCase(eps=EPS)))
+    report = advnoise.evaluate(model, test, advnoise.WorstCase(eps=EPS))
+    print(report)

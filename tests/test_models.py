@@ -90,7 +90,7 @@ def test_a_users_checkpoint_loads_in_its_usual_forms(tmp_path):
 
 
 def test_an_unknown_name_and_a_missing_extra_name_the_fix(monkeypatch):
-    with pytest.raises(ValueError, match="Did you mean.*resnet18"):
+    with pytest.raises(ValueError, match=r"Did you mean.*resnet18"):
         models.load("resnt18.tv_in1k")
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[timm\]"'):

@@ -31,7 +31,8 @@ def scores(output: Any, count: int | None = None) -> Tensor:
             f"The model returned shape {tuple(output.shape)} for {count} images, not "
             f"({count}, classes). For a single image, add the batch axis: images[None]."
         )
-    return output if output.ndim == 2 else output.reshape(count, output.shape[1:].numel())
+    values: Tensor = output
+    return values if values.ndim == 2 else values.reshape(count, values.shape[1:].numel())
 
 
 def are_probabilities(values: Tensor) -> bool:

@@ -46,7 +46,7 @@ def frozen(model: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Module]]]:
         model = inner.module  # the wrapper would start collective calls
     modules = list(model.modules())
     weights = [w for module in modules for w in module._parameters.values() if w is not None]
-    buffers = [(m, *item) for m in modules for item in m._buffers.items() if item[1] is not None]
+    buffers = [(m, name, b) for m in modules for name, b in m._buffers.items() if b is not None]
     if any(t.is_inference() for t in (*weights, *(buffer for _, _, buffer in buffers))):
         # Autograd cannot use tensors that were made in inference mode, but it can use copies.
         with frozen(copy.deepcopy(model)) as borrowed:

@@ -28,7 +28,7 @@ class Batch(NamedTuple):
 def batches(loader: Loader) -> Iterator[Batch]:
     """The loader's batches, without the empty ones."""
     indexed = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
-    if indexed or isinstance(loader, Tensor) or isinstance(loader, tuple) and _is_pair(loader):
+    if indexed or isinstance(loader, Tensor) or (isinstance(loader, tuple) and _is_pair(loader)):
         raise TypeError(
             f"The loader is a {type(loader).__name__}, which does not yield batches. Pass "
             "DataLoader(dataset, batch_size=32), or a list of batches such as [(images, labels)]."
@@ -111,6 +111,6 @@ def _unpack(batch: Any) -> Batch:
                 f"the labels one of {_LABEL_KEYS}."
             )
     elif isinstance(batch, tuple | list):
-        images, labels, *_ = *batch, None
+        images, labels = [*batch, None, None][:2]
     check_batch(images)
     return Batch(images, labels)

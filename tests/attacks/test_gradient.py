@@ -126,7 +126,7 @@ def test_targets_by_name_index_and_likelihood(problem):
         assert (
             model(advnoise.pgd(*problem, eps=0.2, steps=20, target=target)).argmax(1) == expected
         ).all()
-    with pytest.raises(ValueError, match="Did you mean.*class 7"):
+    with pytest.raises(ValueError, match=r"Did you mean.*class 7"):
         advnoise.BIM(eps=0.1)(model, images, labels, target="clas 7")
 
 

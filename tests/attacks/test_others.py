@@ -40,7 +40,7 @@ def test_minimal_attacks_find_a_linear_models_distance(attack, classes, scale):
 
 @pytest.mark.parametrize("attack", [advnoise.DeepFool, advnoise.FMN, advnoise.LBFGS])
 def test_minimal_attacks_reach_a_target_and_spare_what_is_there(attack, problem):
-    model, images, labels = problem
+    model, _images, labels = problem
     result = attack(target=int(labels[0])).run(*problem)
     assert (model(result.images).argmax(1) == labels[0]).all()
     assert torch.equal(result.distance == 0, labels == labels[0])

@@ -70,7 +70,7 @@ def test_no_gradient_is_an_error(call, before, problem):
 @every_gradient_user
 def test_a_zero_gradient_is_said(call, problem):
     model, images, labels = problem
-    with pytest.warns(AdvnoiseWarning, match="gradient was zero.*rounding"):
+    with pytest.warns(AdvnoiseWarning, match=r"gradient was zero.*rounding"):
         call(Wrapped(model, quantise), images, labels, eps=0.002)
 
 

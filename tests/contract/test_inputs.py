@@ -221,7 +221,7 @@ def test_inputs_may_have_any_shape(call, shape):
 @every_entry_point
 def test_an_image_without_a_batch_axis_is_told_to_add_it(call, problem):
     model, images, _ = problem
-    with pytest.raises(ValueError, match="batch axis|N, C, H, W"):
+    with pytest.raises(ValueError, match=r"batch axis|N, C, H, W"):
         call(model, images[0], None)
     with pytest.raises(ValueError, match="batch axis"):
         call(nn.Linear(4, 2), torch.rand(4), None)
@@ -279,7 +279,7 @@ WALKS = [
 def test_an_empty_loader_is_an_error(walk, problem):
     model, images, _ = problem
     for loader in ([], iter(()), loader_of(images[:0])):
-        with pytest.raises(ValueError, match="no images|with a length"):
+        with pytest.raises(ValueError, match=r"no images|with a length"):
             walk(model, loader)
 
 
@@ -299,5 +299,5 @@ def test_a_generator_that_runs_out_states_the_shortfall(problem):
 
 
 def test_a_model_must_be_a_module(problem):
-    with pytest.raises(TypeError, match="nn.Module"):
+    with pytest.raises(TypeError, match=r"nn.Module"):
         advnoise.fgsm(small_network, problem[1], eps=EPS)

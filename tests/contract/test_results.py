@@ -97,7 +97,7 @@ def test_eight_bit_success_is_that_of_the_saved_pixels(attack, problem):
 @over({name: WALKERS[name] for name in ("evaluate", "matrix")})
 def test_chance_level_accuracy_is_said(call, problem):
     model, images, labels = problem
-    with pytest.warns(advnoise.AdvnoiseWarning, match="chance level.*preprocessing"):
+    with pytest.warns(advnoise.AdvnoiseWarning, match=r"chance level.*preprocessing"):
         call(model, images, (labels + 1) % 10)
 
 

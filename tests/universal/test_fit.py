@@ -70,7 +70,7 @@ def test_large_images_get_a_tiled_noise():
 
 
 def test_the_default_eps_follows_the_bounds(problem):
-    model, images, labels = problem
+    model, images, _labels = problem
     noise = advnoise.universal_noise(
         Wrapped(model, lambda x: x / 255), [images * 255], bounds=(0, 255), budget=20
     )

@@ -131,7 +131,7 @@ class Fusion(TorchFunctionMode):
         """How many images a CPU should take at once: a guess, until a pass has shown the layers."""
         return self._chunk_size or _power_of_two(min(_TYPICAL_OUTPUT / images[0].numel(), 32))
 
-    def run(self, model: Callable[[Tensor], Any], images: Tensor) -> Any:
+    def run(self, model: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
         self._convolution_outputs, self._largest_output = [], 1
         try:
             with self:
