@@ -94,7 +94,7 @@ def evaluate(
         )
     for note in dict.fromkeys(note for report in reports.values() for note in report.warnings):
         warn(note)
-    return Curve(reports) if np.ndim(eps) else next(iter(reports.values()))
+    return Curve(reports) if eps is not None and np.ndim(eps) else next(iter(reports.values()))
 
 
 def tally(

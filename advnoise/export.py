@@ -43,7 +43,8 @@ def attack_folder(
 
     Example:
         >>> originals = advnoise.data.ImageFolder(photos / "cat", model, size=32)
-        >>> report = advnoise.attack_folder(model, originals, advnoise.PGD(eps=0.03), folder / "out")
+        >>> attack = advnoise.PGD(eps=0.03)
+        >>> report = advnoise.attack_folder(model, originals, attack, folder / "out")
         >>> report.count, [path.name for path in (folder / "out" / "images").iterdir()]
         (1, ['0.png'])
     """

@@ -15,6 +15,7 @@ def require(module: str, purpose: str) -> Any:
         if (error.name or package).partition(".")[0] != package:
             raise
         raise ModuleNotFoundError(
-            f'{purpose} needs {package}. In a clone of advnoise, run: pip install ".[{_EXTRAS[package]}]"',
+            f"{purpose} needs {package}. "
+            f'In a clone of advnoise, run: pip install ".[{_EXTRAS[package]}]"',
             name=package,
         ) from None

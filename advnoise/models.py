@@ -147,7 +147,7 @@ def imagenet_class_names() -> list[str]:
 
 
 def input_shape(model: nn.Module) -> tuple[int, tuple[int, ...] | None]:
-    """The channels that a network's first convolution takes, and its image size if it states one."""
+    """The channels of a network's first convolution, and its image size if it states one."""
     first = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
     size = getattr(model, "input_size", None)
     size = (size, size) if isinstance(size, int) else size and tuple(size)[-2:]

@@ -115,7 +115,8 @@ def curves(
         axes: One for the objective, and one for each k.
 
     Example:
-        >>> fit = advnoise.UniversalNoise(epochs=2, starts=2).run(model, loader, validation_loader=loader)
+        >>> recipe = advnoise.UniversalNoise(epochs=2, starts=2)
+        >>> fit = recipe.run(model, loader, validation_loader=loader)
         >>> figure = advnoise.plot.curves({"net": fit.history})
     """
     ks = sorted({k for history in histories.values() for entry in history for k in entry.error})

@@ -41,8 +41,8 @@ def run(picture: Path, device: torch.device) -> None:
     table = advnoise.transfer.matrix(models, testing, recipe, fit_loader=fitting)
     fooled = table.reports["resnet18"]["resnet18"].fooling_rate
     print(
-        f"On crops of {len(_TESTING)} other photographs, ResNet-18's noise changes {fooled.hits} of "
-        f"its {fooled.count} predictions.\n\n{table}"
+        f"On crops of {len(_TESTING)} other photographs, ResNet-18's noise changes "
+        f"{fooled.hits} of its {fooled.count} predictions.\n\n{table}"
     )
 
 

@@ -15,7 +15,7 @@ from advnoise.core.goal import Objective
 from advnoise.core.labels import Labels, as_labels
 from advnoise.core.losses import log_odds
 from advnoise.core.norms import NORMS, NormName
-from advnoise.core.pixels import Bounds, Normalization, PixelSpace
+from advnoise.core.pixels import Bounds, Normalization, PixelSpace, widened
 from advnoise.core.search import Search
 from advnoise.core.settings import check_choice, check_positive
 from advnoise.core.threat import check_eps
@@ -83,7 +83,8 @@ def fast_fgsm(eps: float, **settings: Any) -> PGD:
         >>> attack = advnoise.training.fast_fgsm(eps=8 / 255)
         >>> advnoise.training.adversarial_loss(model, images, labels, attack).backward()
     """
-    return PGD(eps=eps, **({"steps": 1, "step_size": 1.25 * eps} | settings))
+    preset: dict[str, Any] = {"steps": 1, "step_size": 1.25 * eps}
+    return PGD(eps=eps, **(preset | settings))
 
 
 class UniversalLayer(nn.Module):
@@ -215,11 +216,7 @@ def _wanted(labels: Labels, images: Tensor) -> Tensor:
     """Labels as ``cross_entropy`` takes them: indices, or rows of shares."""
     indices, _ = as_labels(labels, len(images))
     given = torch.as_tensor(labels)
-    return (
-        given.to(torch.promote_types(given.dtype, torch.float32))
-        if given.numel() > len(images)
-        else indices
-    ).to(images.device)
+    return (widened(given * 1.0) if given.numel() > len(images) else indices).to(images.device)
 
 
 def _both(model: nn.Module, images: Tensor, adversarial: Tensor) -> tuple[Tensor, Tensor]:

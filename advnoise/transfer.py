@@ -34,7 +34,8 @@ class Matrix(Tabular):
     """Errors of each target network (columns) on the changes made for each source (rows).
 
     Example:
-        >>> table = advnoise.transfer.matrix({"a": model, "b": model}, loader, advnoise.FGSM(eps=0.1))
+        >>> models = {"a": model, "b": model}
+        >>> table = advnoise.transfer.matrix(models, loader, advnoise.FGSM(eps=0.1))
         >>> table.sources, table.error[1].shape, table.reports["a"]["b"].count
         (['a', 'b'], (2, 2), 16)
     """
@@ -180,7 +181,8 @@ def matrix(
             counts = {name: baseline.logits.shape[1] for name, baseline in clean.items()}
             raise ValueError(f"The networks must share their classes, but they have {counts}.")
         origin = space.points(batch.images)
-        largest, reports = torch.zeros_like(origin), {}
+        largest = torch.zeros_like(origin)
+        reports: dict[tuple[str | None, str], Report] = {}
         for source in noises or names:
             if per_image is None:
                 images = apply_noise(batch.images, noises[source], **vars(space))

@@ -213,7 +213,7 @@ def other_attacks(options):
 
 
 def gpu(options):
-    """The default, mixed precision, and mixed precision with compilation, whose warm-up is left out."""
+    """The default, mixed precision, and that with compilation, whose warm-up is left out."""
     if DEVICE.type != "cuda":
         return []
 

@@ -46,7 +46,8 @@ def rate(output, rating="error", **where):
 def test_help_and_import_load_nothing_heavy():
     script = (
         "import sys, advnoise.cli; assert 'torch' not in sys.modules;"
-        "from advnoise import *; assert not {'matplotlib', 'timm', 'transformers'} & set(sys.modules)"
+        "from advnoise import *;"
+        "assert not {'matplotlib', 'timm', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -192,7 +192,7 @@ def test_lightning_trains_and_validates(problem):
     before, loader = model[0].weight.clone(), loader_of(images, labels)
     trainer = lightning.Trainer(
         accelerator="cpu", max_epochs=1, precision="bf16-mixed", accumulate_grad_batches=2,
-        logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False,
+        logger=False, enable_checkpointing=False, enable_progress_bar=False,
     )  # fmt: skip
     module = Robust(model.train(), eps=0.1)
     trainer.fit(module, loader)

@@ -46,7 +46,7 @@ def _function(name: str, build: Callable[Settings, Attack]) -> AttackFunction[Se
     ]
     function.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"""Give the adversarial images of :class:`{build.__name__}`, which explains the settings.
+    function.__doc__ = f"""Build :class:`{build.__name__}` from the settings, and call it.
 
     Example:
         >>> advnoise.{name}(model, images, labels, eps=8 / 255).shape

@@ -9,7 +9,7 @@ from torch import Tensor
 from advnoise.attacks.base import Attack
 from advnoise.attacks.transforms import GradientTransform
 from advnoise.core.goal import Objective
-from advnoise.core.losses import LOSSES, Loss, LossName
+from advnoise.core.losses import LOSSES, Loss, LossName, log_odds_tangent
 from advnoise.core.search import Search, Transform
 from advnoise.core.settings import check_choice, check_count, check_positive
 
@@ -77,7 +77,7 @@ class BIM(Attack):
         return search.threat.sample() if self.random_start else search.threat.origin
 
     def objective(self, search: Search) -> Objective:
-        return search.goal.objective(self.loss)
+        return search.goal.objective(log_odds_tangent if self.loss == "ce" else self.loss)
 
     @property
     def step_share(self) -> float:

@@ -55,6 +55,8 @@ class LBFGS(MinimalAttack):
         length = boundary.distance.clamp_min(1e-6 * threat.space.width)
         unit = per_image(length, threat.origin)
 
+        points, crossed = threat.origin, closest.found
+
         def cross_entropy(logits: Tensor) -> Tensor:
             return F.softplus(-log_odds(logits * scale[:, None]))
 
@@ -67,13 +69,14 @@ class LBFGS(MinimalAttack):
             value = change.flatten(1).square().sum(1) + weight * loss
             return value, 2 * change + per_image(weight, change) * unit * threat.masked(gradient)
 
-        limits = [(bound - threat.origin) / unit for bound in threat.space.bounds]
-        points, crossed = threat.origin, closest.found
+        low, high = ((bound - threat.origin) / unit for bound in threat.space.bounds)
         weight = torch.full_like(length, 10 / _CLEAN_MARGIN)
         failed, worked = torch.zeros_like(weight), torch.full_like(weight, torch.inf)
         for _ in range(self.rounds):
-            if closest.unfinished.any():
-                _solve_together(partial(evaluate, weight), *limits, closest.unfinished, self.steps)
+            if (wanted := closest.unfinished).any():
+                _solve_together(
+                    partial(evaluate, weight), low, high, closest.unfinished, self.steps
+                )
             failed, worked = (
                 torch.where(crossed, failed, weight),
                 torch.where(crossed, weight, worked),

@@ -103,8 +103,8 @@ def universal(
         recipe = advnoise.UniversalNoise(
             **setup.given(eps=eps, norm=norm, budget=budget, target=target, seed=seed, shape=shape)
         )
-        fitting = images and run.loader(images, network, labels, size)
-        testing = test and run.loader(test, network, None, size)
+        fitting = run.loader(images, network, labels, size) if images else None
+        testing = run.loader(test, network, None, size) if test else None
         try:
             noise = recipe.fit(network, fitting)
         except advnoise.FitInterrupted as interrupted:

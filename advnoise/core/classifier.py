@@ -181,19 +181,19 @@ class Classifier:
     def _scores(self, images: Tensor) -> Tensor:
         self._passes += 1
         differentiating = images.requires_grad
-        dtype, count = self._input_dtype(images), len(images)
+        images, count = self._in_model_dtype(images), images.shape[0]
         lowered = differentiating and self._options.precision
         try:
             with torch.autocast(images.device.type, lowered) if lowered else nullcontext():
                 # Every route hands over a copy, because some models work in place.
                 if differentiating and self._should_compile(images):
                     self._compiled = self._compiled or options.Compiled(self.model, images.device)
-                    padded = self._compiled.pad(images.to(dtype))
+                    padded = self._compiled.pad(images)
                     return outputs.scores(self._compiled(padded), len(padded))[:count].clone()
                 if self._fusion is not None and images.ndim == 4:
-                    copy = images.to(dtype, memory_format=torch.channels_last, copy=True)
+                    copy = images.clone(memory_format=torch.channels_last)
                     return self._fusion.run(lambda x: outputs.scores(self.model(x), count), copy)
-                copy = images.to(dtype, memory_format=torch.contiguous_format, copy=True)
+                copy = images.clone(memory_format=torch.contiguous_format)
                 return outputs.scores(self.model(copy), count)
         except RuntimeError as error:
             if "call numpy()" in str(error):
@@ -205,11 +205,11 @@ class Classifier:
             return images.is_cuda and self._passes > options.PASSES_THAT_REPAY_COMPILING
         return self._options.compile
 
-    def _input_dtype(self, images: Tensor) -> torch.dtype:
+    def _in_model_dtype(self, images: Tensor) -> Tensor:
         if self._weight is None or self._weight.dtype == images.dtype:
-            return images.dtype
+            return images
         dtypes = [w.dtype for w in self.model.parameters() if w.is_floating_point()]
-        return images.dtype if images.dtype in dtypes or not dtypes else dtypes[0]
+        return images if images.dtype in dtypes or not dtypes else images.to(dtypes[0])
 
 
 def pull_back(
@@ -223,7 +223,8 @@ def pull_back(
 
 def _input_gradient(loss: Tensor, leaf: Tensor, again: bool = False) -> Tensor:
     if loss.requires_grad:
-        (gradient,) = torch.autograd.grad(loss.sum(), leaf, retain_graph=again, allow_unused=True)
+        ones = torch.ones_like(loss)
+        (gradient,) = torch.autograd.grad(loss, leaf, ones, retain_graph=again, allow_unused=True)
         if gradient is not None:
             return gradient
     raise NoGradientError

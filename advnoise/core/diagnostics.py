@@ -1,13 +1,12 @@
 """Signs that an attack broke, rather than that the model held."""
 
+import math
 import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from advnoise.core.norms import magnitude
 
 ZERO_GRADIENT = (
     "The gradient was zero for {} of {} images, so gradient steps could not move them. Likely "
@@ -43,6 +42,8 @@ class Faults(NamedTuple):
     masked: int = 0
 
     def notes(self, count: int, randomised: bool) -> list[str]:
+        if not (any(self) or randomised):
+            return []
         found = {
             ZERO_GRADIENT.format(self.zero, count): self.zero,
             NONFINITE_GRADIENT.format(self.nonfinite, count): self.nonfinite,
@@ -63,12 +64,16 @@ class GradientLog:
 
     @classmethod
     def blank(cls, points: Tensor) -> "GradientLog":
-        zeros = points.new_zeros(len(points))
-        return cls(zeros + 1, zeros, zeros.bool())
+        count = points.shape[:1]
+        return cls(
+            points.new_ones(count),
+            points.new_zeros(count),
+            points.new_zeros(count, dtype=torch.bool),
+        )
 
     def clean(self, gradient: Tensor, rows: Tensor | None) -> Tensor:
         """Log the gradients of ``rows``, and give them with finite values only."""
-        size = magnitude(gradient, 1).flatten()
+        size = gradient.flatten(1).abs().sum(1)
         self._note(size, size, rows)
         return gradient.nan_to_num(0, 1e18, -1e18)
 
@@ -81,6 +86,11 @@ class GradientLog:
             self.last, self.largest = last, torch.maximum(self.largest, largest)
         else:
             self.last[rows], self.largest[rows] = last, torch.maximum(self.largest[rows], largest)
+
+    @property
+    def healthy(self) -> bool:
+        last, largest = self.last.tolist(), self.largest.tolist()
+        return all(last) and math.isfinite(sum(largest)) and not any(self.masked.tolist())
 
     @property
     def nonfinite(self) -> Tensor:

@@ -33,7 +33,7 @@ def as_labels(labels: Labels, count: int, name: str = "labels") -> tuple[Tensor,
             "give one class index per image."
         )
     labels = labels.detach().reshape(count)
-    indices = labels.to(torch.long, copy=labels.is_inference())
+    indices = labels.long().clone()  # autograd cannot save a tensor from inference mode
     if not readable:
         return indices, 0
     if labels.is_floating_point() and (indices != labels).any():

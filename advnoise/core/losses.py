@@ -24,6 +24,12 @@ def log_odds(logits: Tensor, classes: Tensor) -> Tensor:
     return other_logits(logits, classes).logsumexp(1) - own_logit(logits, classes)
 
 
+def log_odds_tangent(logits: Tensor, classes: Tensor) -> Tensor:
+    """The gradient of :func:`log_odds` but not its value, for a third of the operations."""
+    slope = other_logits(logits.detach(), classes).softmax(1).scatter_(1, classes[:, None], -1)
+    return (logits * slope).sum(1)
+
+
 def margin(logits: Tensor, classes: Tensor) -> Tensor:
     """How far the best other class is ahead."""
     return other_logits(logits, classes).max(1).values - own_logit(logits, classes)

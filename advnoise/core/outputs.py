@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from advnoise.core.pixels import holds_data
+from advnoise.core.pixels import holds_data, widened
 
 
 def scores(output: Any, count: int | None = None) -> Tensor:
@@ -57,7 +57,7 @@ _RESHAPES = ("View", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice", "ToCo
 
 def to_logits(values: Tensor, probabilities: bool) -> Tensor:
     """Give at least two columns of logits, in at least float32."""
-    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    values = widened(values)
     if values.shape[1] == 1:
         values = torch.cat([1 - values if probabilities else torch.zeros_like(values), values], 1)
     return values.clamp_min(torch.finfo(values.dtype).tiny).log() if probabilities else values

@@ -37,7 +37,7 @@ class PixelSpace:
     def points(self, images: Tensor) -> Tensor:
         """Check the caller's images and give them in pixel units."""
         check_batch(images)
-        points = images.detach().to(torch.promote_types(images.dtype, torch.float32))
+        points = widened(images.detach())
         if self.normalization is not None:
             mean, std = self._statistics(points)
             points = points * std + mean
@@ -61,9 +61,9 @@ class PixelSpace:
         if self.normalization is not None:
             # Adding the change leaves untouched pixels as they were, bit for bit.
             points = like + (points - origin) / self._statistics(points)[1]
+        if points.dtype == like.dtype:
+            return points
         rounded = points.to(like.dtype)
-        if rounded.dtype == points.dtype:
-            return rounded
         # No pixel may move further for being rounded, or the result could leave the ball.
         overshot = (rounded.to(points.dtype) - like).abs() > (points - like).abs()
         return torch.where(overshot, torch.nextafter(rounded, like), rounded)
@@ -96,7 +96,7 @@ class PixelSpace:
         return mean, std
 
     def _check_range(self, points: Tensor, dtype: torch.dtype) -> None:
-        low, high = torch.stack(points.aminmax()).tolist()
+        low, high = map(float, points.aminmax())
         if not -torch.inf < low <= high < torch.inf:
             raise ValueError("The images contain NaN or infinite values.")
         scale = max(1, min(self.width, high - low))
@@ -131,6 +131,11 @@ def digest(*tensors: Tensor) -> str:
 def check_planar(images: Tensor, user: str) -> None:
     if images.ndim != 4:
         raise ValueError(f"{user} needs images of shape (N, C, H, W), not {tuple(images.shape)}.")
+
+
+def widened(values: Tensor) -> Tensor:
+    """Half-precision values as float32, and others as they are."""
+    return values.float() if values.element_size() < 4 else values
 
 
 def holds_data(tensor: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from advnoise.core.classifier import Classifier, Probe, pull_back
 from advnoise.core.diagnostics import Faults, GradientLog
 from advnoise.core.goal import Goal, Objective
 from advnoise.core.norms import pick
+from advnoise.core.pixels import widened
 from advnoise.core.threat import Threat
 
 Transform = Callable[[Tensor], Tensor]
@@ -35,14 +37,20 @@ class Search:
         """The number of images that still stood after each stage of a composition."""
         self.best_points = threat.origin
         self.best_logits: Tensor | None = None
-        self._progress = torch.full_like(goal.labels, -1)
-        self.margin = torch.full_like(self.gradients.last, -torch.inf)
-        """The goal's margin at each image's best point."""
         self._open: Tensor | None = None
         self._latest_logits: Tensor | None = None
 
     def __len__(self) -> int:
-        return len(self.threat.origin)
+        return self.threat.origin.shape[0]
+
+    @cached_property
+    def margin(self) -> Tensor:
+        """The goal's margin at each image's best point."""
+        return self.threat.origin.new_full((len(self),), -torch.inf)
+
+    @cached_property
+    def _progress(self) -> Tensor:
+        return torch.full_like(self.goal.labels, -1)
 
     @property
     def done(self) -> bool:
@@ -167,6 +175,8 @@ class Search:
         return self.classifier.logits(self.threat.images(points))
 
     def faults(self) -> Faults:
+        if self.gradients.healthy:
+            return Faults()
         flags = self._stalled(), self.gradients.nonfinite, self.gradients.masked
         return Faults(*torch.stack(flags).sum(1).tolist())
 
@@ -174,7 +184,7 @@ class Search:
         zero = self.gradients.last == 0
         if self.best_logits is not None:
             return zero & ~self.decided
-        if self._latest_logits is None or not zero.any():
+        if self._latest_logits is None:
             return zero
         return zero & ((self.gradients.largest == 0) | ~self.goal.met(self._latest_logits))
 
@@ -209,7 +219,7 @@ class Search:
         trusted = transform is None and self.classifier.exact
         logits, loss, gradient = self._differentiate(images, rows, objective, trusted)
 
-        gradient = self.threat.space.pixel_gradient(gradient.to(points.dtype), points)
+        gradient = self.threat.space.pixel_gradient(widened(gradient), points)
         gradient = self.gradients.clean(gradient, rows)
         if rows is not None and len(rows) < len(self):
             logits = self._spread(logits, rows)
@@ -236,7 +246,7 @@ class Search:
 
         def evaluate(logits: Tensor, part: slice) -> Tensor:
             # An objective sees the whole batch, so that it may hold tensors of the batch's size.
-            whole = len(logits) == len(self)
+            whole = logits.shape[0] == len(self)
             loss = objective(logits if whole else self._spread(logits, chosen(part)))
             loss = loss.expand(len(self)) if loss.ndim == 0 else loss
             return loss if whole else loss[chosen(part)]

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -87,7 +86,7 @@ def seeded(seed: int | None, *devices: torch.device) -> Iterator[None]:
     if seed is None:
         yield
         return
-    generators = {torch.default_generator, *map(_generator, devices)}
+    generators = _generators(*devices)
     states = [(generator, generator.get_state()) for generator in generators]
     try:
         for generator in generators:
@@ -99,16 +98,17 @@ def seeded(seed: int | None, *devices: torch.device) -> Iterator[None]:
 
 
 def random_state(device: torch.device) -> tuple[Any, ...]:
-    """A value that changes whenever torch, NumPy or Python draws from its global generator."""
-    generators = (torch.default_generator, _generator(device))
-    torch_states = [bytes(generator.get_state().numpy()) for generator in set(generators)]
-    _, key, position, *_ = np.random.get_state()  # noqa: NPY002
-    return sorted(torch_states), bytes(key), position, random.getstate()  # type: ignore[arg-type]
+    """A value that changes whenever torch or Python draws from its global generator."""
+    torch_states = [g.get_state().numpy().tobytes() for g in _generators(device)]
+    return torch_states, random.getstate()
 
 
-def _generator(device: torch.device) -> torch.Generator:
-    if device.type == "cuda":
-        return torch.cuda.default_generators[device.index or 0]
-    if device.type == "mps":
-        return torch.mps._get_default_mps_generator()
-    return torch.default_generator
+def _generators(*devices: torch.device) -> list[torch.Generator]:
+    """The global generators of the CPU and of these devices."""
+    generators = [torch.default_generator]
+    for device in set(devices):
+        if device.type == "cuda":
+            generators.append(torch.cuda.default_generators[device.index or 0])
+        elif device.type == "mps":
+            generators.append(torch.mps._get_default_mps_generator())
+    return generators

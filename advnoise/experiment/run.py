@@ -51,7 +51,7 @@ def study(
         folder: Where the study is kept.
         networks: Names for ``models.load``, or a dict of your own. By default, the paper's eight.
         sizes: The numbers of images to fit, validate and test on. The splits are disjoint.
-        epochs, starts, eps, batch_size: As for :meth:`UniversalNoise.paper() <advnoise.UniversalNoise.paper>`.
+        epochs, starts, eps, batch_size: As for :meth:`advnoise.UniversalNoise.paper`.
         seed: Decides the splits and the fits.
         device: Where to put the networks that are given by name.
         workers: Processes that read images.

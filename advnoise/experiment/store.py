@@ -55,8 +55,8 @@ class Store:
             else torch.empty(0)
         )
         history = [
-            Epoch(*row[:3], {int(k): error for k, error in row[3].items()})
-            for row in entry["history"]
+            Epoch(start, epoch, objective, {int(k): rate for k, rate in error.items()})
+            for start, epoch, objective, error in entry["history"]
         ]
         return self._ranks.gather(own)[0], history
 

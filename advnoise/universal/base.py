@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -149,11 +148,8 @@ class Universal(CommonSettings, ABC):
         check_count("budget", self.budget)
         if self.eps == torch.inf or (isinstance(self.eps, _DefaultEps) and self.norm != "linf"):
             raise ValueError(f"Give a finite eps for norm={self.norm!r}.")
-        if (
-            self.target in AUTOMATIC_TARGETS
-            if isinstance(self.target, str)
-            else np.ndim(self.target)
-        ):
+        several = getattr(self.target, "ndim", 0) or isinstance(self.target, list | tuple)
+        if several or (isinstance(self.target, str) and self.target in AUTOMATIC_TARGETS):
             raise ValueError("A universal noise has one target for all images: an index or a name.")
 
     @property

@@ -211,14 +211,12 @@ class UniversalNoise(Universal):
                 1 / NORMS[self.norm].order
             )
             rate *= (1 + math.cos(math.pi * progress)) / 2 if self.anneal else 1
-            pattern.move(
-                rate * adam.direction(pattern.sharpen(fitting.ranks.mean(carry_back(gradient))))
-            )
+            pattern.move(rate * adam.direction(fitting.ranks.mean(carry_back(gradient))))
             yield pattern.noise, value
 
     def _add(self, pattern: Pattern, points: Tensor, progress: float, tile: Tensor) -> Tensor:
         """Early in a run the noise is weakened and displaced, so that it must not be brittle."""
-        displaced = float(torch.rand((), device="cpu")) > progress
+        displaced = float(torch.rand((), device="cpu")) > 2 * progress
         noise = (0.6 + 0.4 * progress) * pattern.view(tile, points, displaced)
         return (points + noise).clamp(*self.bounds)
 

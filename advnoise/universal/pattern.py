@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from advnoise.core.norms import Norm
 from advnoise.universal.stream import MIXED_SIZES
 
 
 class Pattern:
-    """A noise within ``eps`` and ``limits`` that repeats every ``side`` pixels, if that is given."""
+    """A noise within ``eps`` and ``limits`` that repeats every ``side`` pixels, if given."""
 
     def __init__(
         self, start: Tensor, side: int | None, norm: Norm, eps: float, limits: Sequence[Tensor]
@@ -27,13 +26,6 @@ class Pattern:
         if displaced and self.side:
             tile = tile.roll(torch.randint(self.side, (2,), device="cpu").tolist(), (-2, -1))
         return self._repeat(tile)
-
-    def sharpen(self, gradient: Tensor) -> Tensor:
-        """Damp a tile's low frequencies, which serve single images more than they serve all."""
-        if not self.side:
-            return gradient
-        planes = F.pad(gradient.flatten(0, -3), (1, 1, 1, 1), mode="circular")
-        return gradient - 0.5 * F.avg_pool2d(planes, 3, stride=1).view_as(gradient)
 
     def move(self, step: Tensor) -> None:
         self._set(self._repeat(self.tile + step))
