@@ -45,6 +45,10 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
+    def first(self, tensor: Tensor) -> Tensor:
+        """Rank 0's tensor."""
+        return tensor if self.size == 1 else self.gather(tensor.cpu())[0].to(tensor.device)
+
     def mean(self, tensor: Tensor) -> Tensor:
         if self.size == 1:
             return tensor

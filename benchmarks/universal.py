@@ -29,7 +29,7 @@ from benchmarks.common import (
 )
 
 R18, R50, A1 = "resnet18.tv_in1k", "resnet50.tv_in1k", "resnet50.a1_in1k"
-MOBILE, VIT = "mobilenetv2_100.ra_in1k", "vit_small_patch16_224.augreg_in21k_ft_in1k"
+MOBILE, VIT = "mobilenetv2_100.ra_in1k", "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 
 
 @cache
@@ -215,15 +215,15 @@ def transfer_parts(count=64):
 
 
 CASES = {
-    "short": lambda: [default(R18, 200), default(R18, 800), random_signs(R18)],
-    "transfer": lambda: [default(R18, 2000, R50, MOBILE)],
+    "short": lambda: [default(R18, 200), random_signs(R18)],
+    "transfer": lambda: [default(R18, 800, R50, MOBILE)],
     "paper": paper,
     "resnet50": lambda: [default(R50, 600, eps=10 / 255)],
     "resnet50-long": lambda: [default(R50, 4000, eps=10 / 255)],
     "published": published,
     "a1": lambda: [default(A1, 2000)],
-    "data-free": lambda: [default(R18, 600, data=False)],
-    "vit": lambda: [default(VIT, 600), random_signs(VIT)],
+    "data-free": lambda: [default(R18, 400, data=False)],
+    "vit": lambda: [default(VIT, 400), random_signs(VIT)],
     "equal-time": equal_time,
     "overhead": overhead,
     "shark": shark,

@@ -58,7 +58,7 @@ class Store:
             Epoch(start, epoch, objective, {int(k): rate for k, rate in error.items()})
             for start, epoch, objective, error in entry["history"]
         ]
-        return self._ranks.gather(own)[0], history
+        return self._ranks.first(own), history
 
     def write(
         self, name: str, noise: Tensor, history: list[Epoch], eps: float

@@ -22,7 +22,9 @@ from advnoise.core.state import entry_point, seeded
 from advnoise.core.threat import Threat
 from advnoise.data.loaders import Loader
 from advnoise.distributed import Ranks
+from advnoise.evaluation import evaluate
 from advnoise.progress import progress_bar
+from advnoise.report import Report
 
 Sources = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
 
@@ -112,19 +114,17 @@ class Fitting:
         )
         return Search(classifier, threat, goal, stop_early=False)
 
+    def rate(self, loader: Loader, noise: Tensor, distributed: bool) -> Report:
+        """A noise's report, over all source networks."""
+        settings = {"progress": False, "distributed": distributed, **vars(self.settings.space)}
+        reports = [evaluate(one.model, loader, noise, **settings) for one in self.classifiers]
+        return sum(reports[1:], reports[0])
+
     def spend(self, search: Search, gradients: int) -> None:
         """Count a search's gradients and their faults, without waiting for the device."""
         log = search.gradients
-        tallies = torch.stack(
-            [
-                (log.largest == 0).sum(),
-                log.nonfinite.sum(),
-                log.last.new_ones(len(search)).sum().long(),
-            ]
-        )
-        self.faults = (
-            tallies if self.faults is None else self.faults + tallies.to(self.faults.device)
-        )
+        found = torch.stack([log.largest == 0, log.nonfinite, torch.ones_like(log.masked)]).sum(1)
+        self.faults = found.to(self.device) + (0 if self.faults is None else self.faults)
         self.fit.gradients += gradients
         self.bar.update(gradients * self.ranks.size)
 

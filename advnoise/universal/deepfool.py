@@ -11,7 +11,6 @@ from advnoise.attacks.deepfool import DeepFool
 from advnoise.core.norms import NORMS
 from advnoise.core.settings import check_count
 from advnoise.data.loaders import Loader
-from advnoise.evaluation import evaluate
 from advnoise.universal import stream
 from advnoise.universal.base import Epoch, Fitting, Universal
 
@@ -52,19 +51,13 @@ class DeepFoolNoise(Universal):
         examples = stream.examples(loader, self.epochs * count, fitting.predict)
         for epoch in range(1, self.epochs + 1):
             for image, _ in islice(examples, count):
-                if fit.gradients >= (self.budget or math.inf):
-                    break
-                self._push(fitting, image[None])
-            else:
-                shared = {"progress": False, "distributed": False, **vars(self.space)}
-                rate = evaluate(
-                    fitting.classifiers[0].model, loader, fit.noise, **shared
-                ).fooling_rate
-                fit.history.append(Epoch(0, epoch, rate, {}))
-                if rate < self.fooling_rate:
-                    continue
-            break
-        fit.noise = fitting.ranks.gather(fit.noise.cpu())[0].to(fit.noise.device)
+                if fit.gradients < (self.budget or math.inf):
+                    self._push(fitting, image[None])
+            rate = fitting.rate(loader, fit.noise, distributed=False).fooling_rate
+            fit.history.append(Epoch(0, epoch, rate, {}))
+            if rate >= self.fooling_rate or fit.gradients >= (self.budget or math.inf):
+                break
+        fit.noise = fitting.ranks.first(fit.noise)
         fit.noises = [fit.noise]
 
     def _push(self, fitting: Fitting, image: torch.Tensor) -> None:

@@ -1,39 +1,19 @@
 """Universal noise by gradient ascent: the default recipe, and the paper's as a preset."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 from typing_extensions import Self
 
-from advnoise.core.classifier import pull_back
-from advnoise.core.goal import Goal
 from advnoise.core.losses import Loss
-from advnoise.core.norms import NORMS
-from advnoise.core.pixels import holds_data
 from advnoise.core.settings import check_choice, check_count, check_positive
 from advnoise.data.loaders import Loader
-from advnoise.evaluation import evaluate
-from advnoise.models import input_shape
-from advnoise.universal import stream
+from advnoise.universal.ascent import Ascent
 from advnoise.universal.augmentations import ResizeCropRotate, jitter
-from advnoise.universal.base import Epoch, Fitting, Sources, Universal
-from advnoise.universal.objectives import SoftMargin, cross_entropy
-from advnoise.universal.pattern import Adam, Pattern
-from advnoise.universal.replay import Replay
-from advnoise.universal.synthetic import DeadLeaves
-
-
-class _Plan(NamedTuple):
-    steps: int
-    batch_size: int
-    """Images per step on each rank."""
-    epoch_ends: list[int]
+from advnoise.universal.base import Fitting, Sources, Universal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,131 +106,7 @@ class UniversalNoise(Universal):
         return cls(**(recipe | settings))
 
     def learn(self, fitting: Fitting, loader: Loader | None) -> None:
-        if loader is None and self.epochs:
-            raise ValueError("A data-free fit has no epochs. Give budget= instead.")
-        share = None if loader is None else fitting.ranks.share(loader)
-        plan = self._plan(fitting, share)
-        needed = self.starts * plan.steps * plan.batch_size
-        fitting.bar.reset(needed * len(fitting.classifiers) * fitting.ranks.size)
-        examples = stream.examples(
-            self._stand_ins(fitting, needed) if share is None else share, needed, fitting.predict
-        )
-
-        fit, best = fitting.fit, -math.inf
-        for start in range(self.starts):
-            values = []
-            for step, (noise, value) in enumerate(self._ascend(fitting, examples, plan), 1):
-                fit.noise = fit.noise if fit.noises else noise
-                values.append(value)
-                if step in plan.epoch_ends:
-                    mean = fitting.ranks.mean(torch.stack(values).nanmean())
-                    objective, values = float(mean) if holds_data(mean) else math.nan, []
-                    epoch = plan.epoch_ends.index(step) + 1
-                    fit.history.append(
-                        Epoch(start, epoch, objective, self._validate(fitting, noise))
-                    )
-            score = fit.history[-1].error.get(1, objective)
-            if score > best:
-                fit.noise, best = noise, score
-            fit.noises.append(noise)
-
-    def _plan(self, fitting: Fitting, share: Loader | None) -> _Plan:
-        ranks, device = fitting.ranks, fitting.device
-        if self.epochs and share is not None:
-            epoch = sum(ranks.gather(stream.size(share)))
-            images = self.epochs * epoch
-        else:
-            budget = self.budget or (2000 if device is None or device.type == "cpu" else 20_000)
-            images = epoch = budget // (self.starts * len(fitting.classifiers))
-        if epoch < ranks.size:
-            raise ValueError(
-                f"budget={self.budget} is too small for the starts, networks and ranks."
-            )
-        # Many small steps beat few large ones, up to a few hundred steps.
-        wanted = min(self.batch_size or min(images // 300, 256), epoch)
-        batch_size = max(wanted // ranks.size, 1)
-        steps = images // (batch_size * ranks.size)
-        epochs = self.epochs or 1
-        return _Plan(steps, batch_size, [steps * (n + 1) // epochs for n in range(epochs)])
-
-    def _stand_ins(self, fitting: Fitting, count: int) -> Loader:
-        channels, size = input_shape(fitting.classifiers[0].model)
-        if self.shape is None and size is None:
-            raise ValueError("Pass a loader or, for a data-free fit, shape= of one image.")
-        return DataLoader(DeadLeaves(self.shape or (channels, *(size or ())), self.space, count))
-
-    def _ascend(
-        self, fitting: Fitting, examples: Iterator[stream.Example], plan: _Plan
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """One start. After each step, it yields the noise and the objective that it climbed."""
-        objectives = [self._objective() for _ in fitting.classifiers]
-        adam = Adam(self.betas, 1e-8 / self.space.width, NORMS[self.norm].order == math.inf)
-        supply = Replay(examples, fitting, plan.steps, plan.batch_size, self.replay)
-        pattern = None
-        for step, (points, labels) in enumerate(supply):
-            points = points if self.augment is None else self.augment(points).clamp(*self.bounds)
-            pattern = pattern or self._pattern(points[:1], fitting)
-            progress = step / plan.steps if self.anneal else 1
-            noisy, carry_back = pull_back(
-                partial(self._add, pattern, points, progress), pattern.tile
-            )
-
-            gradient, value = torch.zeros_like(points), points.new_zeros(())
-            for classifier, objective in zip(fitting.classifiers, objectives, strict=True):
-                search = fitting.search(classifier, points, labels)
-                probe = search.gradient(
-                    noisy.to(classifier.device), partial(objective, search.goal)
-                )
-                gradient += probe.gradient.to(points.device) / len(points)
-                value += probe.loss.nanmean().to(points.device) / len(objectives)
-                supply.judge(search.goal, probe.logits)
-                fitting.spend(search, len(points))
-
-            # By default, the rate is in proportion to the pixels of a flat noise of size eps.
-            rate = self.step_size or 0.8 * self.radius / points[0].numel() ** (
-                1 / NORMS[self.norm].order
-            )
-            rate *= (1 + math.cos(math.pi * progress)) / 2 if self.anneal else 1
-            pattern.move(rate * adam.direction(fitting.ranks.mean(carry_back(gradient))))
-            yield pattern.noise, value
-
-    def _add(self, pattern: Pattern, points: Tensor, progress: float, tile: Tensor) -> Tensor:
-        """Early in a run the noise is weakened and displaced, so that it must not be brittle."""
-        displaced = float(torch.rand((), device="cpu")) > 2 * progress
-        noise = (0.6 + 0.4 * progress) * pattern.view(tile, points, displaced)
-        return (points + noise).clamp(*self.bounds)
-
-    def _pattern(self, image: Tensor, fitting: Fitting) -> Pattern:
-        norm, start = NORMS[self.norm], torch.zeros_like(image)
-        if self.random_start:
-            drawn = self.radius * norm.sample(image)
-            start = fitting.ranks.mean(drawn * fitting.ranks.size * (fitting.ranks.rank == 0))
-        side = (32 if min(image.shape[-2:]) >= 64 else None) if self.tile == "auto" else self.tile
-        side = None if image.ndim < 4 or self.limits else side and min(side, *image.shape[-2:])
-        limits = [
-            torch.as_tensor(limit, dtype=image.dtype).to(image.device)
-            for limit in self.limits or ()
-        ]
-        return Pattern(start, side, norm, self.radius, limits)
-
-    def _objective(self) -> Callable[[Goal, Tensor], Tensor]:
-        if self.loss == "margin":
-            return SoftMargin()
-        loss = self.loss if callable(self.loss) else cross_entropy
-        return lambda goal, logits: goal.objective(loss)(logits)
-
-    def _validate(self, fitting: Fitting, noise: Tensor) -> dict[int, float]:
-        if fitting.validation is None:
-            return {}
-        shared: dict[str, Any] = {
-            "progress": False,
-            "distributed": fitting.ranks.size > 1,
-            **vars(self.space),
-        }
-        reports = [
-            evaluate(c.model, fitting.validation, noise, **shared) for c in fitting.classifiers
-        ]
-        return {k: float(rate) for k, rate in sum(reports[1:], reports[0]).error.items()}
+        Ascent(self, fitting, loader).run()
 
 
 def universal_noise(
