@@ -133,10 +133,8 @@ class Classifier:
                     raise
                 self._memory_limit = size // 2
             except Exception as error:
-                # The first pass shows whether the model accepts the fast path at all.
-                if self._fusion is None or (
-                    self._passes > 1 and not isinstance(error, UnsureError)
-                ):
+                # Its first pass shows whether the model accepts the fast path at all.
+                if not (self._fusion and (self._fusion.on_trial or isinstance(error, UnsureError))):
                     raise
                 self._fusion = None
             else:
@@ -190,7 +188,8 @@ class Classifier:
                     self._compiled = self._compiled or options.Compiled(self.model, images.device)
                     padded = self._compiled.pad(images)
                     return outputs.scores(self._compiled(padded), len(padded))[:count].clone()
-                if self._fusion is not None and images.ndim == 4:
+                # A lone image might get one pass only, which could not repay even the new layout.
+                if self._fusion and images.ndim == 4 and (count > 1 or self._passes > 1):
                     copy = images.clone(memory_format=torch.channels_last)
                     return self._fusion.run(lambda x: outputs.scores(self.model(x), count), copy)
                 copy = images.clone(memory_format=torch.contiguous_format)

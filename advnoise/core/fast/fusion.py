@@ -95,7 +95,7 @@ class Fusion(TorchFunctionMode):
     """Runs a model with fused kernels. It keeps prepared weights, so it lives for one call."""
 
     def __init__(self) -> None:
-        self._chunk_size = 0
+        self._chunk_size = self._passes = 0
         self._convolution_outputs: list[int] = []
         self._largest_output = 0
         self._convolutions: dict[tuple[Any, ...], Convolution] = {}
@@ -127,11 +127,16 @@ class Fusion(TorchFunctionMode):
             )
         )
 
+    @property
+    def on_trial(self) -> bool:
+        return self._passes == 1
+
     def chunk_size(self, images: Tensor) -> int:
         """How many images a CPU should take at once: a guess, until a pass has shown the layers."""
         return self._chunk_size or _power_of_two(min(_TYPICAL_OUTPUT / images[0].numel(), 32))
 
     def run(self, model: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+        self._passes += 1
         self._convolution_outputs, self._largest_output = [], 1
         try:
             with self:

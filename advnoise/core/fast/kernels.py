@@ -46,7 +46,7 @@ class Convolution:
     def expect(self, count: int) -> None:
         """Count a coming pass. Preparing starts when unprepared passes have cost about as much."""
         self._cost += self.weight.numel() + count * self.output.numel()
-        self.busy = self._cost > 2 * self.weight.numel()
+        self.busy = self._cost >= 2 * self.weight.numel()
 
     def __call__(self, images: Tensor) -> Tensor:
         return _FrozenConvolution.apply(images, self)  # type: ignore[no-any-return]
@@ -69,7 +69,7 @@ class Convolution:
                 weight = weight.contiguous(memory_format=torch.channels_last)
             bias = bias if shift is None else bias + shift
             folded = Convolution(weight, bias, self.geometry, self.image)
-            folded.busy = True
+            folded.busy, folded._counts = True, self._counts
             self._fold = key, statistics, folded  # holding the tensors keeps their ids taken
         return self._fold[2]
 
