@@ -50,10 +50,13 @@ OTHERS = (
     "vit_small_patch16_224",
 )
 
+LEFT_OUT = set()
+
 
 def race(name, contenders, score=None, seconds=2.0):
     """One row. ``contenders`` are calls without arguments, and ``score`` rates their results."""
     times, memory, scores = {}, {}, {}
+    contenders = {who: call for who, call in contenders.items() if who not in LEFT_OUT}
     for who, call in contenders.items():
         (result, times[who]), memory[who] = with_peak_memory(partial(timed, call))
         scores[who] = score(result) if score else ""
@@ -258,7 +261,9 @@ if __name__ == "__main__":
     parser.add_argument("suites", nargs="*", help=", ".join(SUITES))
     parser.add_argument("--photos", help="labelled ImageNet-class photographs")
     parser.add_argument("--mnist", help="the MNIST test files and the TRADES weights")
+    parser.add_argument("--without", action="append", default=[], help="a peer to leave out")
     arguments = parser.parse_args()
+    LEFT_OUT.update(arguments.without)
     print(hardware())
     for suite in arguments.suites or SUITES:
         torch.manual_seed(0)

@@ -49,16 +49,13 @@ class FMN(MinimalAttack):
 
             gradient = threat.usable(gradient, points)
             remaining = (1 + math.cos(math.pi * step / self.steps)) / 2
-            rate = 0.001 + RATE * remaining
+            rate = 0.001 + 0.05 * remaining
             gap = (margin.abs() / threat.norm.dual_size(gradient)).nan_to_num(0, 0)
             reach = (threat.distance(points) + gap) * (1 + rate)
             grown = torch.where(closest.found, radius * (1 + rate), reach)
             radius = torch.where(
                 crossed, torch.minimum(radius * (1 - rate), closest.distance), grown
             )
-            size = radius * (0.01 + SIZE * remaining)
+            size = radius * (0.01 + 0.5 * remaining)
             size = torch.where(closest.found, size, torch.maximum(size, gap))
         return points
-
-
-RATE, SIZE = 0.05, 0.5

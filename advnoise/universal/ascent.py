@@ -10,14 +10,15 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from advnoise.core.classifier import pull_back
-from advnoise.core.goal import Goal
+from advnoise.core.goal import Objective
 from advnoise.core.norms import NORMS
 from advnoise.core.pixels import holds_data
+from advnoise.core.search import Search
 from advnoise.data.loaders import Loader
 from advnoise.models import input_shape
 from advnoise.universal import stream
 from advnoise.universal.base import Epoch, Fitting
-from advnoise.universal.objectives import SoftMargin, cross_entropy
+from advnoise.universal.objectives import Dissimilarity, SoftMargin, cross_entropy
 from advnoise.universal.pattern import Adam, Pattern
 from advnoise.universal.replay import Replay
 from advnoise.universal.synthetic import DeadLeaves
@@ -39,6 +40,7 @@ class Ascent:
     def __init__(self, recipe: "UniversalNoise", fitting: Fitting, loader: Loader | None) -> None:
         self.recipe, self.fitting, self.norm = recipe, fitting, NORMS[recipe.norm]
         ranks, sources = fitting.ranks, len(fitting.classifiers)
+        self.data_free = loader is None
         share = None if loader is None else ranks.share(loader)
         if recipe.epochs and share is not None:
             epoch = sum(ranks.gather(stream.size(share)))
@@ -83,7 +85,8 @@ class Ascent:
         recipe, fitting = self.recipe, self.fitting
         objectives = [self._objective() for _ in fitting.classifiers]
         adam = Adam(recipe.betas, 1e-8 / recipe.space.width, self.norm.order == math.inf)
-        supply = Replay(self.examples, fitting, self.steps, self.batch_size, recipe.replay)
+        replay = 0 if self.data_free else recipe.replay
+        supply = Replay(self.examples, fitting, self.steps, self.batch_size, replay)
         pattern = None
         for step, (points, labels) in enumerate(supply):
             if recipe.augment is not None:
@@ -96,9 +99,7 @@ class Ascent:
             gradient, value = torch.zeros_like(points), points.new_zeros(())
             for classifier, objective in zip(fitting.classifiers, objectives, strict=True):
                 search = fitting.search(classifier, points, labels)
-                probe = search.gradient(
-                    noisy.to(classifier.device), partial(objective, search.goal)
-                )
+                probe = search.gradient(noisy.to(classifier.device), objective(search))
                 gradient += probe.gradient.to(points.device) / len(points)
                 value += probe.loss.nanmean().to(points.device) / len(objectives)
                 supply.judge(search.goal, probe.logits)
@@ -131,11 +132,13 @@ class Ascent:
         limits = [torch.as_tensor(limit, dtype=image.dtype) for limit in recipe.limits or ()]
         return Pattern(start, side, self.norm, recipe.radius, [one.to(image) for one in limits])
 
-    def _objective(self) -> Callable[[Goal, Tensor], Tensor]:
+    def _objective(self) -> Callable[[Search], Objective]:
         if self.recipe.loss == "margin":
-            return SoftMargin()
+            return (
+                Dissimilarity() if self.data_free and self.recipe.target is None else SoftMargin()
+            )
         loss = self.recipe.loss if callable(self.recipe.loss) else cross_entropy
-        return lambda goal, logits: goal.objective(loss)(logits)
+        return lambda search: search.goal.objective(loss)
 
     def _stand_ins(self, count: int) -> Loader:
         channels, size = input_shape(self.fitting.classifiers[0].model)

@@ -1,11 +1,16 @@
 """What a universal noise raises."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from advnoise.core.goal import Goal
+from advnoise.core.goal import Goal, Objective
 from advnoise.core.losses import log_odds, margin, other_logits, own_logit
+from advnoise.core.search import Search
+
+_CLASSES_FOR_AN_ANGLE = 20
 
 
 class SoftMargin:
@@ -20,7 +25,10 @@ class SoftMargin:
         self._spread: Tensor | None = None
         self._attraction: Tensor | float = 0
 
-    def __call__(self, goal: Goal, logits: Tensor) -> Tensor:
+    def __call__(self, search: Search) -> Objective:
+        return partial(self.rate, search.goal)
+
+    def rate(self, goal: Goal, logits: Tensor) -> Tensor:
         spreads = logits.detach().std(1).nan_to_num(0, 0)
         real = spreads > 0  # a search fills the rows of other chunks with zeros
         spread = spreads.sum() / real.sum().clamp_min(1)
@@ -34,6 +42,26 @@ class SoftMargin:
         rivals = other_logits(logits, goal.labels).topk(min(max(logits.shape[1] // 20, 1), 5))
         lead = own_logit(logits, goal.labels) - rivals.values.mean(1)
         return -F.softplus(1 + lead) * (goal.labels != attraction.argmax())
+
+
+class Dissimilarity:
+    """Turns the logits away from the clean ones, which suits images that show no class.
+
+    A margin would be won on such images long before the noise is strong.
+    """
+
+    def __init__(self) -> None:
+        self._margin = SoftMargin()
+
+    def __call__(self, search: Search) -> Objective:
+        clean = search.logits(search.threat.origin)
+        if clean.shape[1] < _CLASSES_FOR_AN_ANGLE:
+            return partial(self._margin.rate, Goal(clean.argmax(1)))
+        return lambda logits: -F.cosine_similarity(_centred(logits), _centred(clean))
+
+
+def _centred(logits: Tensor) -> Tensor:
+    return logits - logits.mean(1, keepdim=True)
 
 
 def cross_entropy(logits: Tensor, classes: Tensor) -> Tensor:

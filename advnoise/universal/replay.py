@@ -48,7 +48,7 @@ class Replay:
 
     def judge(self, goal: Goal, logits: Tensor) -> None:
         """Note how hard the last minibatch was for one network: the slope of its soft margin."""
-        self._verdicts.append(1 - self._margin(goal, logits).exp().to(self._fitting.device))
+        self._verdicts.append(1 - self._margin.rate(goal, logits).exp().to(self._fitting.device))
 
     def _fresh(self, count: int) -> tuple[Tensor, Tensor]:
         images, labels = stream.take(self._examples, count)

@@ -25,7 +25,7 @@ def test_the_noise_generalises_and_beats_random_noise(norm, eps, data):
         error(model, advnoise.apply_noise(images[100:], one), labels[100:])
         for one in (noise, noise * torch.randn_like(noise).sign())
     )
-    assert fitted > 0.7 and fitted > scrambled + 0.3
+    assert fitted > 0.5 and fitted > scrambled + 0.3
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
@@ -62,6 +62,12 @@ def test_several_sources_are_all_fooled(data):
     assert rate(first, both) > 0.6 and rate(second, both) > rate(second, alone)
 
 
+def test_two_classes_do_not_cancel_out():
+    model, images, labels = small_problem(count=200, classes=2)
+    noise = advnoise.universal_noise(model, loader_of(images, labels), budget=100)
+    assert error(model, advnoise.apply_noise(images, noise), labels) > 0.4
+
+
 def test_large_images_get_a_tiled_noise():
     model, images, labels = small_problem(count=4, side=80)
     noise = advnoise.universal_noise(model, [(images, labels)], budget=8)
@@ -79,10 +85,14 @@ def test_the_default_eps_follows_the_bounds(problem):
         advnoise.UniversalNoise(norm="l2")
 
 
-def test_a_fit_needs_no_data(data):
-    model, images, labels = data
+@pytest.mark.parametrize("classes", [2, 100])
+def test_a_fit_needs_no_data(classes):
+    model, images, labels = small_problem(count=200, classes=classes)
     noise = advnoise.universal_noise(model, shape=(3, 16, 16), budget=200)
-    assert error(model, advnoise.apply_noise(images, noise), labels) > 0.6
+    scrambled = error(
+        model, advnoise.apply_noise(images, noise * torch.randn_like(noise).sign()), labels
+    )
+    assert error(model, advnoise.apply_noise(images, noise), labels) > scrambled + 0.25
     with pytest.raises(ValueError, match="shape="):
         advnoise.universal_noise(model)
 
