@@ -65,7 +65,7 @@ class Convolution:
             factor = (variance + eps).rsqrt() * (1 if scale is None else scale)
             bias = ((0 if self.bias is None else self.bias) - mean) * factor
             weight = self.weight * factor.view(-1, 1, 1, 1)
-            if weight.is_cuda:
+            if weight.is_cuda or self.geometry.stride != (1, 1):  # these are also used unpacked
                 weight = weight.contiguous(memory_format=torch.channels_last)
             bias = bias if shift is None else bias + shift
             folded = Convolution(weight, bias, self.geometry, self.image)
