@@ -93,7 +93,9 @@ def climb(
     for step in range(1, steps + 1):
         if search.done:
             break
-        ahead = threat.project(points + per_image(size, points) * threat.direction(gradient))
+        ahead = threat.project(
+            points + per_image(size, points) * threat.free_direction(gradient, points)
+        )
         if step > 1:
             ahead = threat.project(points + 0.75 * (ahead - points) + 0.25 * (points - previous))
         previous, points, last_loss = points, ahead, loss

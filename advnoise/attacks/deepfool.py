@@ -38,7 +38,8 @@ class DeepFool(MinimalAttack):
         search, threat = closest.search, closest.search.threat
         points = aim = threat.origin
         for _ in range(self.steps):
-            boundary = nearest_boundary(closest, points, self.candidates)
+            # Clipping shortens these steps, and short steps follow a curved boundary more closely.
+            boundary = nearest_boundary(closest, points, self.candidates, boxed=False)
             # The small extra keeps an image from stalling on the boundary.
             length = boundary.distance + 1e-3 * threat.distance(aim) + 1e-6 * threat.space.width
             aim = threat.clip(aim + per_image(length, aim) * threat.direction(boundary.normal))

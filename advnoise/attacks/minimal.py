@@ -59,8 +59,13 @@ class Boundary(NamedTuple):
     """The class on its far side."""
 
 
-def nearest_boundary(closest: Closest, points: Tensor, candidates: int) -> Boundary:
-    """Linearise the model at ``points``, against the classes that were likeliest when clean."""
+def nearest_boundary(
+    closest: Closest, points: Tensor, candidates: int, boxed: bool = True
+) -> Boundary:
+    """Linearise the model at ``points``, against the classes that were likeliest when clean.
+
+    If ``boxed``, pixels that lie against their bound do not count.
+    """
     search, goal, threat = closest.search, closest.search.goal, closest.search.threat
     rivals = goal.rivals(closest.clean_logits, candidates if goal.plain else 1)
 
@@ -71,7 +76,7 @@ def nearest_boundary(closest: Closest, points: Tensor, candidates: int) -> Bound
 
     logits, margin, gradients = search.gradient(points, margins)
     closest.note(points, logits)
-    normals = [threat.usable(gradient, points) for gradient in gradients.unbind(1)]
+    normals = [threat.usable(g, points) if boxed else threat.masked(g) for g in gradients.unbind(1)]
     slopes = torch.stack([threat.norm.dual_size(normal) for normal in normals], 1)
     distance, choice = (margin.abs() / slopes).nan_to_num(torch.inf, torch.inf).min(1)
     rows = torch.arange(len(points), device=points.device)

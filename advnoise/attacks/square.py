@@ -102,6 +102,7 @@ class _MassMoves:
         return eps * unit(change[:, :, : like.shape[2], : like.shape[3]], 2)
 
     def next(self, change: Tensor, area: float, eps: float) -> Tensor:
+        area = max(area, 9 / change.shape[2:].numel())  # a smaller window holds too little to move
         (inside, bumps), (emptied, _) = _window(change, area, True), _window(change, area)
         bumps = F.normalize(bumps, dim=(2, 3)) * random_signs(change, *change.shape[:2], 1, 1)  # type: ignore[arg-type]
         patch = F.normalize(bumps + F.normalize(change * inside, dim=(2, 3)), dim=(2, 3))  # type: ignore[arg-type]

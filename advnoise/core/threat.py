@@ -46,6 +46,11 @@ class Threat:
         """The gradient as a step of size one."""
         return self.norm.direction(self.masked(gradient))
 
+    def free_direction(self, gradient: Tensor, points: Tensor) -> Tensor:
+        """A step of size one that spends nothing on pixels that cannot move."""
+        shares_budget = self.norm.order < torch.inf
+        return self.direction(self.usable(gradient, points) if shares_budget else gradient)
+
     def step(
         self, gradient: Tensor, size: float | Tensor, points: Tensor, steepest: bool
     ) -> Tensor:
