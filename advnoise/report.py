@@ -15,7 +15,7 @@ from advnoise.metrics import Rate
 from advnoise.tables import Table, Tabular, percent
 
 DEFAULT_TOPK = (1, 5)
-_UNLABELLED = "There were no labels, so errors are counted against the model's own predictions."
+UNLABELLED = "There were no labels, so errors are counted against the model's own predictions."
 
 
 def choose_topk(topk: int | Sequence[int] | None, classes: int) -> tuple[int, ...]:
@@ -166,7 +166,7 @@ class Report(Tabular):
 
     @property
     def notes(self) -> list[str]:
-        return self.warnings + ([] if self.labelled else [_UNLABELLED])
+        return self.warnings + ([] if self.labelled else [UNLABELLED])
 
     def records(self) -> list[dict[str, Any]]:
         return [

@@ -1,6 +1,6 @@
 """How well a change made for one network fools the others."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +22,7 @@ from advnoise.data.loaders import Batch, Loader
 from advnoise.distributed import Ranks
 from advnoise.evaluation import Baseline, tally
 from advnoise.noise import apply_noise
-from advnoise.report import Report
+from advnoise.report import UNLABELLED, Report
 from advnoise.tables import Table, Tabular, percent
 from advnoise.universal.base import Universal
 
@@ -78,7 +78,7 @@ class Matrix(Tabular):
 
     @property
     def notes(self) -> list[str]:
-        return self._gather(lambda report: report.notes)
+        return self.warnings + ([] if self.control[self.targets[0]].labelled else [UNLABELLED])
 
     def records(self) -> list[dict[str, Any]]:
         return [
@@ -102,9 +102,12 @@ class Matrix(Tabular):
         title = f"Error in % ({ratings}) on {first.count} images"
         return [Table(title, ["source \\ target", *map(str, self.targets)], rows)]
 
-    def _gather(self, notes: Callable[[Report], list[str]]) -> list[str]:
+    @property
+    def warnings(self) -> list[str]:
         rows = [*self.reports.values(), self.control]
-        found = (f"{name}: {note}" for row in rows for name, r in row.items() for note in notes(r))
+        found = (
+            f"{name}: {note}" for row in rows for name, r in row.items() for note in r.warnings
+        )
         return list(dict.fromkeys(found))
 
     @staticmethod
@@ -210,6 +213,6 @@ def matrix(
         cells = tally(ranks.share(loader), rate, list(classifiers.values()), seed, progress, ranks)
     rows = {source: {name: cells[source, name] for name in models} for source in noises or names}
     table = Matrix(rows, {name: cells[None, name] for name in models}, noises)
-    for note in table._gather(lambda report: report.warnings):
+    for note in table.warnings:
         warn(note)
     return table

@@ -105,7 +105,7 @@ def published():
     ]
 
 
-def equal_time(seconds=60):
+def equal_time(seconds=30):
     """Each peer runs until the time is up, and is scored on the noise that it then has."""
     from art.attacks.evasion import UniversalPerturbation
 
@@ -137,7 +137,7 @@ def equal_time(seconds=60):
                 eps=0.05,
                 verbose=False,
             )
-            count = 3
+            count = 2
             _, spent = timed(lambda: attack.generate(images[:count].cpu().numpy()))
             attack.generate(images[: int(count * seconds / spent) + 1].cpu().numpy())
             return torch.as_tensor(attack.noise)[0].float()

@@ -13,6 +13,8 @@ from advnoise.core.norms import NormName, per_image, pick
 from advnoise.core.search import Search
 from advnoise.core.settings import check_count
 
+_TF32_EPS = 2**-10
+
 
 class Closest:
     """The nearest point seen so far that meets the goal, for each image."""
@@ -24,7 +26,9 @@ class Closest:
         self.distance = torch.full_like(enough, torch.inf)
         self.distance[search.goal.met(self.clean_logits)] = 0
         # A point right on the boundary could fall back when scored in another batch.
-        self._clearance = 2e-5 * self.clean_logits.nan_to_num(0, 0, 0).abs().amax(1)
+        source = search.threat.source
+        rounding = max(torch.finfo(source.dtype).eps, _TF32_EPS if source.is_cuda else 2e-5)
+        self._clearance = rounding * self.clean_logits.nan_to_num(0, 0, 0).abs().amax(1)
         self.focus()
 
     @property

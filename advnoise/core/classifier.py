@@ -119,7 +119,12 @@ class Classifier:
         if self._randomness_checked:
             return
         self._randomness_checked = True
-        first, second = (self._forward(images[:2].detach()).nan_to_num() for _ in range(2))
+        # The fast path may fold a layer between two passes, which changes how they round.
+        fusion, self._fusion = self._fusion, None
+        try:
+            first, second = (self._forward(images[:2].detach()).nan_to_num() for _ in range(2))
+        finally:
+            self._fusion = fusion
         self.randomised = bool((first - second).abs().max() > 1e-4 * first.abs().max())
 
     def _in_chunks(self, images: Tensor, work: Callable[[slice], T]) -> Iterator[T]:

@@ -106,10 +106,14 @@ class ImageFolder(Dataset[Tensor | tuple[Tensor, int]]):
 
 
 def _split(root: Path) -> Path:
-    return next(
-        (root / name for name in _SPLITS if (root / name).is_dir() and (root / "train").is_dir()),
-        root,
-    )
+    folders = _folders(root)
+    splits = [name for name in _SPLITS if name in folders]
+    # One such name among others is a class: CIFAR-100 has a "train".
+    return root / splits[0] if len(splits) > 1 or (splits and len(folders) == 1) else root
+
+
+def _folders(root: Path) -> list[str]:
+    return [path.name for path in root.iterdir() if path.is_dir() and not _is_stray(path.name)]
 
 
 def _is_stray(name: str) -> bool:
@@ -139,9 +143,7 @@ def _label_file(root: Path) -> Path | None:
     )
     named = [table for table in tables if "label" in table.stem.lower()]
     # Beside class folders, a table is the labels only if its name says so.
-    candidates = named or (
-        [] if any(p.is_dir() and not _is_stray(p.name) for p in root.iterdir()) else tables
-    )
+    candidates = named or ([] if _folders(root) else tables)
     if len(candidates) > 1:
         raise ValueError(f"{root} has several CSV files. Name the labels (labels=, or --labels).")
     return candidates[0] if candidates else None

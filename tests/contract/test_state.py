@@ -119,7 +119,6 @@ def test_autograd_may_be_off(call, mode, problem):
 
 
 @every_entry_point
-@pytest.mark.filterwarnings("ignore::advnoise.AdvnoiseWarning")
 def test_a_training_step_later_in_an_autocast_block_reaches_every_weight(call, problem):
     model, images, labels = problem
     with torch.autocast("cpu", torch.bfloat16):

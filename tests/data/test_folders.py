@@ -112,6 +112,11 @@ def test_a_few_classes_map_to_the_models_indices(folders, tmp_path):
     assert ImageFolder(tmp_path, class_names=IMAGENET).labels == [0, 701]
 
 
+def test_a_class_named_train_is_no_split(tmp_path):
+    lay_out(tmp_path, "bus/a.png", "train/a.png")
+    assert ImageFolder(tmp_path, class_names=["train", "bus"]).labels == [1, 0]
+
+
 def test_sorted_order_is_used_only_where_it_must_be_right(tmp_path):
     lay_out(tmp_path, "n01440764/a.png", "n03888257/a.png")
     assert ImageFolder(tmp_path, small_network(classes=2)).labels == [0, 1]
