@@ -193,9 +193,8 @@ def _rate_noise(
     clean = Baseline(classifier, batch, space, topk)
     if noise is None:
         return {0: clean.rate(clean.logits, clean.target(target))}
-    return {
-        0: clean.rate_images(apply_noise(clean.images, noise, **vars(space)), clean.target(target))
-    }
+    noisy = apply_noise(clean.images, noise, **vars(space))
+    return {0: clean.rate_images(noisy, clean.target(target))}
 
 
 def _rate_attack(
@@ -230,7 +229,6 @@ def _rate_attack(
         else:
             search.offer(*smallest, search.threat.contains(smallest[0]))
             points = search.best_points
-        reports[radius] = clean.rate(search.verdict(points), search.goal.target).with_diagnostics(
-            search
-        )
+        report = clean.rate(search.verdict(points), search.goal.target)
+        reports[radius] = report.with_diagnostics(search)
     return reports

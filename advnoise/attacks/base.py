@@ -14,11 +14,7 @@ from advnoise.core.diagnostics import warn
 from advnoise.core.goal import Goal, Target
 from advnoise.core.labels import Labels
 from advnoise.core.norms import NORMS
-from advnoise.core.pixels import (
-    check_batch,
-    holds_data,
-    in_layout_of,
-)
+from advnoise.core.pixels import check_batch, holds_data, in_layout_of
 from advnoise.core.search import Search
 from advnoise.core.settings import check_count, with_settings
 from advnoise.core.state import entry_point, seeded
@@ -159,14 +155,14 @@ class Attack(CommonSettings, ABC):
 
     def answer(self, search: Search) -> Tensor:
         """Run the algorithm, and give each image's final point."""
-        points = self.perturb(search).detach() if search.threat.eps else search.threat.origin
+        points = self.perturb(search) if search.threat.eps else search.threat.origin
         if points.shape != search.threat.origin.shape:
             raise ValueError(
                 f"{self.name} returned shape {tuple(points.shape)} for images of shape "
                 f"{tuple(search.threat.origin.shape)}."
             )
         if points is not search.best_points:
-            points = search.threat.project(points)
+            points = search.threat.project(points.detach())
         if not search.stopping:
             return points
         search.conclude(points)

@@ -7,7 +7,6 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from advnoise.attacks.base import Attack
 from advnoise.core.norms import NORMS, magnitude, pick, random_signs, unit
@@ -82,7 +81,7 @@ class _SignMoves:
         return eps * random_signs(like, *like.shape[:2], 1, like.shape[3]).expand_as(like)
 
     def next(self, change: Tensor, area: float, eps: float) -> Tensor:
-        inside = _window(change, area)[0] > 0
+        inside = _Window(change, area).inside
         signs = random_signs(change, *change.shape[:2], 1, 1)
         # A square that holds these signs already would waste its query.
         idle = ((change * signs >= 0) | ~inside).flatten(1).all(1)
@@ -103,13 +102,13 @@ class _MassMoves:
 
     def next(self, change: Tensor, area: float, eps: float) -> Tensor:
         area = max(area, 9 / change.shape[2:].numel())  # a smaller window holds too little to move
-        (inside, bumps), (emptied, _) = _window(change, area, True), _window(change, area)
-        bumps = F.normalize(bumps, dim=(2, 3)) * random_signs(change, *change.shape[:2], 1, 1)  # type: ignore[arg-type]
-        patch = F.normalize(bumps + F.normalize(change * inside, dim=(2, 3)), dim=(2, 3))  # type: ignore[arg-type]
-        both = torch.maximum(inside, emptied)
+        filled, emptied = _Window(change, area), _Window(change, area)
+        bumps = _unit_planes(filled.bumps()) * random_signs(change, *change.shape[:2], 1, 1)
+        patch = _unit_planes(bumps + _unit_planes(change * filled.inside))
+        both = filled.inside | emptied.inside
         unused = (eps**2 - magnitude(change, 2).square()).clamp_min(0) / change.shape[1]
         mass = (change * both).square().sum((2, 3), keepdim=True) + unused
-        return change * (1 - both) + patch * mass.sqrt()
+        return change * ~both + patch * mass.sqrt()
 
 
 _MOVES: dict[object, _SignMoves | _MassMoves] = {
@@ -125,25 +124,28 @@ def _planar(batch: Tensor) -> Tensor:
     return batch.flatten(1, -3)
 
 
-def _window(like: Tensor, area: float, filled: bool = False) -> tuple[Tensor, Tensor]:
-    """A randomly placed square for each image: ones inside it and, if filled, its bumps."""
-    count, _, rows, columns = like.shape
-    height = min(max(round(math.sqrt(area * rows * columns)), 1), rows)
-    width = (
-        min(max(round(area * rows * columns / height), 1), columns)
-        if height == rows
-        else min(height, columns)
-    )
-    top = torch.randint(rows - height + 1, (count, 1, 1, 1), device=like.device)
-    left = torch.randint(columns - width + 1, (count, 1, 1, 1), device=like.device)
-    down = torch.arange(rows, device=like.device).view(-1, 1) - top
-    across = torch.arange(columns, device=like.device) - left
-    inside = (((down >= 0) & (down < height)) & ((across >= 0) & (across < width))).to(like.dtype)
-    if not filled:
-        return inside, inside
-    upright = random_signs(like, count) > 0
-    bumps = pick(upright, _bumps(down, across, height, width), _bumps(across, down, width, height))
-    return inside, inside * bumps
+class _Window:
+    """A randomly placed square for each image, or a stretch if the image is too narrow for one."""
+
+    def __init__(self, like: Tensor, area: float) -> None:
+        count, _, rows, columns = like.shape
+        pixels, device = area * rows * columns, like.device
+        self.height = min(max(round(math.sqrt(pixels)), 1), rows)
+        self.width = min(max(round(pixels / rows), self.height), columns)
+        top = torch.randint(rows - self.height + 1, (count, 1, 1, 1), device=device)
+        left = torch.randint(columns - self.width + 1, (count, 1, 1, 1), device=device)
+        self.down = down = torch.arange(rows, device=device).view(-1, 1) - top
+        self.across = across = torch.arange(columns, device=device) - left
+        self.inside = ((down >= 0) & (down < self.height)) & ((across >= 0) & (across < self.width))
+
+    def bumps(self) -> Tensor:
+        upright = _bumps(self.down, self.across, self.height, self.width)
+        sideways = _bumps(self.across, self.down, self.width, self.height)
+        return pick(random_signs(upright, len(upright)) > 0, upright, sideways) * self.inside
+
+
+def _unit_planes(planes: Tensor) -> Tensor:
+    return unit(planes.flatten(0, 1), 2).view_as(planes)
 
 
 def _bumps(down: Tensor, across: Tensor, height: int, width: int) -> Tensor:

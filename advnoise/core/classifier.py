@@ -138,7 +138,7 @@ class Classifier:
                     raise
                 self._memory_limit = size // 2
             except Exception as error:
-                # Its first pass shows whether the model accepts the fast path at all.
+                # Its first passes show whether the model accepts the fast path at all.
                 if not (self._fusion and (self._fusion.on_trial or isinstance(error, UnsureError))):
                     raise
                 self._fusion = None

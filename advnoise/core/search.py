@@ -102,7 +102,7 @@ class Search:
         progress, margin = self.goal.progress(logits), self.goal.margin(logits)
         closer = (progress == self._progress) & (margin > self.margin)
         better = ((progress > self._progress) | closer) & valid
-        self.best_points = pick(better, points, self.best_points)
+        self.best_points = pick(better, points.detach(), self.best_points)
         known = logits if self.best_logits is None else self.best_logits
         self.best_logits = pick(better, logits, known)
         self._progress = torch.where(better, progress, self._progress)
@@ -156,7 +156,7 @@ class Search:
     def _merge(self, branch: "Search", rows: Tensor) -> None:
         """Take over what a concluded branch on ``rows`` has found."""
         assert branch.best_logits is not None
-        points = self.best_points.index_copy(0, rows, branch.best_points)
+        points = self.best_points.index_copy(0, rows, branch.threat.snapped(branch.best_points))
         self.offer(points, self._spread(branch.best_logits, rows), self._mask(rows))
         self.gradients.merge(branch.gradients, rows)
 
@@ -166,11 +166,8 @@ class Search:
 
     def verdict(self, points: Tensor) -> Tensor:
         """The logits for an attack's answer. A randomised model is asked afresh."""
-        if (
-            points is self.best_points
-            and self.best_logits is not None
-            and not self.classifier.randomised
-        ):
+        known = points is self.best_points and not self.classifier.randomised
+        if known and self.best_logits is not None:
             return self.best_logits
         return self.classifier.logits(self.threat.images(points))
 
@@ -194,9 +191,9 @@ class Search:
         return self._spread(self.classifier.logits(_take(self.threat.images(points), rows)), rows)
 
     def _mask(self, rows: Tensor | None) -> Tensor | bool:
-        return rows is None or torch.zeros_like(self.margin, dtype=torch.bool).index_fill_(
-            0, rows, True
-        )
+        if rows is None:
+            return True
+        return torch.zeros_like(self.margin, dtype=torch.bool).index_fill_(0, rows, True)
 
     def _offer_if_allowed(self, points: Tensor, logits: Tensor, rows: Tensor | None) -> None:
         self.offer(points, logits, self.threat.contains(points) & self._mask(rows))
@@ -238,11 +235,7 @@ class Search:
         self, images: Tensor, rows: Tensor | None, objective: Objective, trusted: bool
     ) -> Probe:
         def chosen(part: slice) -> Tensor:
-            return (
-                torch.arange(part.start, part.stop, device=images.device)
-                if rows is None
-                else rows[part]
-            )
+            return (torch.arange(len(self), device=images.device) if rows is None else rows)[part]
 
         def evaluate(logits: Tensor, part: slice) -> Tensor:
             # An objective sees the whole batch, so that it may hold tensors of the batch's size.

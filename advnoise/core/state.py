@@ -90,7 +90,7 @@ def seeded(seed: int | None, *devices: torch.device) -> Iterator[None]:
     states = [(generator, generator.get_state()) for generator in generators]
     try:
         for generator in generators:
-            generator.manual_seed(seed)
+            generator.manual_seed(int(seed))
         yield
     finally:
         for generator, state in states:

@@ -31,8 +31,7 @@ class Threat:
         """Points as the model takes them, and as the caller gets them."""
         if not self.eps:
             return self.source
-        points = self._snap(points) if self.eight_bit else points
-        return self.space.images(points, self.origin, self.source)
+        return self.space.images(self.snapped(points), self.origin, self.source)
 
     def masked(self, change: Tensor) -> Tensor:
         return change if self.mask is None else change * self.mask
@@ -82,8 +81,10 @@ class Threat:
         inside = self.distance(points) <= self.eps * (1 + 1e-5) + 1e-7 * self.space.width
         return inside & (self.clip(points) == points).flatten(1).all(1)
 
-    def _snap(self, points: Tensor) -> Tensor:
-        """Round to the 8-bit grid, on which the origin lies, without leaving the ball."""
+    def snapped(self, points: Tensor) -> Tensor:
+        """Round to the 8-bit grid, if there is one, without leaving the ball."""
+        if not self.eight_bit:
+            return points
         start = self.space.levels(self.origin).round()
         change = self.space.levels(points) - start
         nearest = change.round()

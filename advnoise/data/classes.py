@@ -8,7 +8,7 @@ from importlib.resources import files
 from advnoise.core.labels import class_index
 
 _WORDNET_ID = re.compile(r"n\d{8}\b|n\d{8}(?=_)")
-_WHOLE_NUMBER = re.compile(r"\d+([.,]0{1,2})?")
+_NUMBER = re.compile(r"\d+([.,]0{1,2})?|\d\.\d+[eE]\+\d\d")
 
 
 @cache
@@ -25,8 +25,8 @@ def index_of(name: str, class_names: Sequence[str] | None, classes: int | None) 
         if match[0] not in _imagenet_indices():
             raise ValueError(f"{match[0]} is not one of ImageNet's 1,000 classes.")
         return _imagenet_indices()[match[0]]
-    if _WHOLE_NUMBER.fullmatch(name):
-        index = int(float(name.replace(",", ".")))
+    if _NUMBER.fullmatch(name) and (number := float(name.replace(",", "."))).is_integer():
+        index = int(number)
         if classes is not None and index >= classes:
             raise ValueError(f"Class {index} is out of range: the model has 0 to {classes - 1}.")
         return index

@@ -47,18 +47,15 @@ def read_labels(
 
 
 def _rows(table: Path) -> list[tuple[int, list[str]]]:
+    def read(lines: list[str], mark: str) -> list[tuple[int, list[str]]]:
+        rows = enumerate(csv.reader(lines, delimiter=mark, skipinitialspace=True), 1)
+        return [
+            (line, [cell.strip() for cell in row]) for line, row in rows if "".join(row).strip()
+        ]
+
     try:
         lines = table.read_text("utf-8-sig").splitlines()
-        readings = [
-            [
-                (line, [cell.strip() for cell in row])
-                for line, row in enumerate(
-                    csv.reader(lines, delimiter=mark, skipinitialspace=True), 1
-                )
-                if "".join(row).strip()
-            ]
-            for mark in "\t;,"
-        ]
+        readings = [read(lines, mark) for mark in "\t;,"]
     except (UnicodeDecodeError, csv.Error):
         raise ValueError(f"{table} is not CSV text in UTF-8. Save it as 'CSV UTF-8'.") from None
     return max(readings, key=lambda rows: sum(len(row) > 1 for _, row in rows))
@@ -70,14 +67,14 @@ def _columns(
     """The file column, the label column, and the first row of data."""
     body = [row for _, row in rows[first:]]
     filled = sorted({column for row in body for column, cell in enumerate(row) if cell})
-    # Files named by number also match a column of labels or of row numbers, so names count most.
-    files = max(
-        filled,
-        key=lambda c: (
-            len({row[c] for row in body if c < len(row) and _key(row[c]) in matches})
-            + ("." in "".join(body[0][c : c + 1]))
-        ),
-    )
+
+    def likeness_to_files(column: int) -> tuple[int, bool]:
+        # Files named by number also match labels and row numbers, but those have no suffix.
+        cells = {row[column] for row in body if column < len(row)}
+        named = [cell for cell in cells if _key(cell) in matches]
+        return len(named), any("." in cell for cell in named)
+
+    files = max(filled, key=likeness_to_files)
     for index in reversed(range(first + 1)):
         header = [re.sub(r"[\W_]", "", cell.casefold()) for cell in rows[index][1]]
         for name in _LABEL_COLUMNS:

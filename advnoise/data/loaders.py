@@ -43,20 +43,20 @@ def batches(loader: Loader) -> Iterator[Batch]:
 
 def on_device(source: Iterable[Batch], device: torch.device | None) -> Iterator[Batch]:
     """Move images to the device, copying the next batch while the present one is in use."""
-    overlap = device is not None and device.type == "cuda"
-    streams: Any = torch.cuda if overlap else torch.cpu
-    side = streams.Stream(device) if overlap else streams.Stream()
-    ready = None
+    if device is None or device.type != "cuda":
+        yield from (Batch(images.to(device), labels) for images, labels in source)
+        return
+    side, main, ready = torch.cuda.Stream(device), torch.cuda.current_stream(device), None
     for images, labels in source:
-        if not (overlap and images.is_cpu):
-            yield Batch(images.to(device), labels)
-            continue
-        with streams.stream(side):
-            moved = images.pin_memory().to(device, non_blocking=True)
+        # A copy in any case: the loader runs one batch ahead, and may reuse its buffers.
+        with torch.cuda.stream(side if images.is_cpu else main):
+            moved = (images.pin_memory() if images.is_cpu else images).to(
+                device, non_blocking=True, copy=True
+            )
         if ready is not None:
             yield ready
-        streams.current_stream(device).wait_stream(side)
-        moved.record_stream(streams.current_stream(device))
+        main.wait_stream(side)
+        moved.record_stream(main)
         ready = Batch(moved, labels.clone() if isinstance(labels, Tensor) else labels)
     if ready is not None:
         yield ready

@@ -1,5 +1,7 @@
 """The fast path gives the model's own gradient, whatever the model does."""
 
+import gc
+
 import pytest
 import torch
 import torchvision
@@ -8,10 +10,12 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
 
 import advnoise
 from advnoise.core.classifier import Classifier
 from advnoise.core.fast import fusion
+from advnoise.core.fast.kernels import Convolution
 from tests.helpers import Counting, Wrapped, agreement, sizes, small_problem
 
 
@@ -170,6 +174,27 @@ def test_packed_kernels_match_any_convolution(
 def test_real_architectures_keep_their_gradient(name):
     model = with_statistics(torchvision.models.get_model(name, num_classes=5)).double()
     assert assert_same_gradient(model, torch.rand(2, 3, 32, 32).double(), 1e-8)
+
+
+def test_checkpointing_works_after_a_pass_without_gradients(problem):
+    model, images, labels = problem
+    saving = Wrapped(model[3:], lambda x: checkpoint(model[:3], x, use_reentrant=False)).eval()
+    assert (
+        agreement(
+            advnoise.bim(saving, images, eps=0.02), advnoise.bim(model, images, labels, eps=0.02)
+        )
+        > 0.999
+    )
+
+
+def test_prepared_weights_are_freed_without_the_garbage_collector(problem):
+    gc.collect()
+    gc.disable()
+    try:
+        advnoise.bim(*problem, eps=0.01)
+        assert not [found for found in gc.get_objects() if type(found) is Convolution]
+    finally:
+        gc.enable()
 
 
 def test_batch_norm_is_really_folded(problem):

@@ -143,6 +143,7 @@ def test_numbered_folders_that_sort_out_of_order_are_ambiguous(tmp_path):
         ',image,True Label\n0,"é.png",goldfish\n1,1.png,Great White Shark\n',
         "1.png,n01484850\né.png,n01443537",
         "ImageId,PredictionString\n1,n01484850 1 2 3 4\né,n01443537 1 2 3 4\n",
+        "1.png,2.000000e+00\né.png,1.00E+00\n",
         "label,id\n1,é\n2,1\n",
         "picture,animal\n1.png,2\né.png,1\n1.png,2\n",
     ],

@@ -28,6 +28,7 @@ _METADATA = {Tensor.dim, Tensor.size} | {
 # These see the memory layout, or go round autograd.
 _DOUBTFUL = {
     *(torch.as_strided, Tensor.as_strided, Tensor.stride, Tensor.data_ptr, Tensor.register_hook),
+    *(torch.autograd.grad, torch.autograd.backward, Tensor.backward),
     *(Tensor.data.__get__, Tensor.data.__set__),  # type: ignore[attr-defined]
 }
 # These give a view of a contiguous tensor, but a copy of a channels-last one.
@@ -86,27 +87,18 @@ def _shares_memory(first: Tensor, second: Tensor) -> bool:
     return first.untyped_storage() is second.untyped_storage()
 
 
-def _view(tensor: Tensor, *shape: Any, **named: Any) -> Tensor | None:
-    """``view`` can fail on channels-last memory, where ``reshape`` copies."""
-    return None if named or isinstance(shape[0], torch.dtype) else tensor.reshape(*shape)
-
-
 class Fusion(TorchFunctionMode):
     """Runs a model with fused kernels. It keeps prepared weights, so it lives for one call."""
 
     def __init__(self) -> None:
-        self._chunk_size = self._passes = 0
+        self._chunk_size = 0
+        self._tried: set[bool] = set()
+        self.on_trial = False
+        """Whether the last pass was the first with a gradient, or the first without."""
         self._convolution_outputs: list[int] = []
         self._largest_output = 0
         self._convolutions: dict[tuple[Any, ...], Convolution] = {}
         self._copies: list[tuple[Tensor, int]] = []
-        self._handlers: dict[Any, Callable[..., Tensor | None]] = {
-            F.conv2d: self._conv2d,
-            F.batch_norm: self._batch_norm,
-            Tensor.view: _view,
-            F.hardtanh: self._hardtanh,
-            F.relu6: lambda input, inplace=False: self._hardtanh(input, 0, 6, inplace),
-        }
 
     @staticmethod
     def suits(modules: list[nn.Module]) -> bool:
@@ -127,16 +119,13 @@ class Fusion(TorchFunctionMode):
             )
         )
 
-    @property
-    def on_trial(self) -> bool:
-        return self._passes == 1
-
     def chunk_size(self, images: Tensor) -> int:
         """How many images a CPU should take at once: a guess, until a pass has shown the layers."""
         return self._chunk_size or _power_of_two(min(_TYPICAL_OUTPUT / images[0].numel(), 32))
 
     def run(self, model: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
-        self._passes += 1
+        self.on_trial = images.requires_grad not in self._tried
+        self._tried.add(images.requires_grad)
         self._convolution_outputs, self._largest_output = [], 1
         try:
             with self:
@@ -158,8 +147,8 @@ class Fusion(TorchFunctionMode):
         # Autograd is off inside a custom autograd function.
         if func in _DOUBTFUL or not torch.is_grad_enabled():
             raise UnsureError(f"the model calls {func}")
-        handler = self._handlers.get(func)
-        result = handler(*args, **kwargs) if handler else None
+        handler = _HANDLERS.get(func)
+        result = handler(self, *args, **kwargs) if handler else None
         if result is None:
             result = func(*args, **kwargs)
         if func is F.linear:
@@ -217,3 +206,20 @@ class Fusion(TorchFunctionMode):
         if not inplace or type(input) is not Tensor:
             return None
         return Clamp.apply(input, min_val, max_val)  # type: ignore[no-any-return]
+
+    def _relu6(self, input: Tensor, inplace: bool = False) -> Tensor | None:
+        return self._hardtanh(input, 0, 6, inplace)
+
+    def _view(self, tensor: Tensor, *shape: Any, **named: Any) -> Tensor | None:
+        """``view`` can fail on channels-last memory, where ``reshape`` copies."""
+        return None if named or isinstance(shape[0], torch.dtype) else tensor.reshape(*shape)
+
+
+# A handler gives None to leave the call to torch.
+_HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
+    F.conv2d: Fusion._conv2d,
+    F.batch_norm: Fusion._batch_norm,
+    F.hardtanh: Fusion._hardtanh,
+    F.relu6: Fusion._relu6,
+    Tensor.view: Fusion._view,
+}
