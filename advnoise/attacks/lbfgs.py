@@ -73,7 +73,7 @@ class LBFGS(MinimalAttack):
         weight = torch.full_like(length, 10 / _CLEAN_MARGIN)
         failed, worked = torch.zeros_like(weight), torch.full_like(weight, torch.inf)
         for _ in range(self.rounds):
-            if (wanted := closest.unfinished).any():
+            if closest.unfinished.any():
                 _solve_together(
                     partial(evaluate, weight), low, high, closest.unfinished, self.steps
                 )

@@ -97,9 +97,8 @@ def test_worst_case_goes_on_without_gradients(before, problem):
 def test_a_straight_through_estimator_is_honoured(call, problem):
     model, images, labels = problem
     plain = damage(call, model, model, images, labels)
-    assert (
-        damage(call, Wrapped(model, StraightThrough.apply), model, images, labels) >= plain - 0.26
-    )
+    rounding = Wrapped(model, StraightThrough.apply).eval()
+    assert damage(call, rounding, rounding, images, labels) >= plain - 0.26
 
 
 def poisoned(value):
