@@ -54,14 +54,14 @@ def panels(
         for index, share in zip(classes.tolist(), confidences.tolist(), strict=True)
     )
     peak = (after - before).abs().max().item()
-    figure, axes = _canvas(axes, 1, 3, (2.8, 3.2))
+    figure, axes = _canvas(axes, 1, 3, (2.8, 3.4))
     _show(axes[0], before, f"Original\n{first}")
     _show(
         axes[1],
         _around_grey(after - before),
         f"Noise\nmagnified {0.5 / peak if peak else 1:.3g} times",
     )
-    _show(axes[2], after, f"Adversarial, eps = {255 * peak:.3g}/255\n{second}")
+    _show(axes[2], after, f"Adversarial, within {255 * peak:.3g}/255\n{second}")
     return figure
 
 

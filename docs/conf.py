@@ -10,5 +10,4 @@ exclude_patterns = ["_build"]
 myst_heading_anchors = 2
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
-autodoc_preserve_defaults = True
 napoleon_use_ivar = True

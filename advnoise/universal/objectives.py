@@ -14,7 +14,7 @@ _CLASSES_FOR_AN_ANGLE = 20
 
 
 class SoftMargin:
-    """Rewards sinking the label below the best other classes, less and less once it has sunk.
+    """Rewards sinking the label below the best tenth of the classes, less and less as it sinks.
 
     Logits are measured in their running spread, so their scale does not matter. A universal noise
     draws images to one class, and images of that class are given up: with few classes, pushing
@@ -39,7 +39,7 @@ class SoftMargin:
 
         errors = logits.detach().softmax(1).nan_to_num(0).scatter(1, goal.labels[:, None], 0)
         self._attraction = attraction = 0.98 * self._attraction + (errors * real[:, None]).sum(0)
-        rivals = other_logits(logits, goal.labels).topk(min(max(logits.shape[1] // 20, 1), 5))
+        rivals = other_logits(logits, goal.labels).topk(max(logits.shape[1] // 10, 1))
         lead = own_logit(logits, goal.labels) - rivals.values.mean(1)
         return -F.softplus(1 + lead) * (goal.labels != attraction.argmax())
 
