@@ -106,28 +106,36 @@ class Convolution:
     def _pack_backward(self) -> Kernel | None:
         """The input gradient as a forward convolution with flipped weights, where it is one."""
         stride, padding, dilation, groups = self.geometry
+        if self.image[0] <= 4 and stride in ((1, 1), (2, 2)) and (dilation, groups) == ((1, 1), 1):
+            return self._pack_stem_backward()
         margins = tuple(reach - pad for reach, pad in zip(self._reach, padding, strict=True))
         if stride == (1, 1) and min(margins) >= 0:
             swapped = self.weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
             geometry = Geometry(stride, margins, dilation, groups)
             flipped = swapped.flip(2, 3) if any(self._reach) else swapped
             return _packed(flipped, None, geometry, [self._packed_count, *self.output])
-        if (stride, dilation, groups) == ((2, 2), (1, 1), 1) and self.image[0] <= 4:
-            return self._pack_stem_backward()
         return None
 
     def _pack_stem_backward(self) -> Kernel:
-        """Three colour channels leave most SIMD lanes idle, so compute 2 x 2 pixels at a time."""
+        """A few colour channels leave most SIMD lanes idle, so compute a block of pixels at once.
+
+        Each pixel of the block is an output channel, whose weights are the layer's, shifted.
+        """
         channels, height, width = self.image
-        top, left = self.geometry.padding
-        even = F.pad(self.weight, (0, self.weight.shape[3] % 2, 0, self.weight.shape[2] % 2))
-        weight = F.pixel_unshuffle(even, 2).transpose(0, 1).flip(2, 3)
+        (stride, _), (top, left), *_ = self.geometry
+        block = 4 if channels == 1 else 2
+        shift = block - stride
+        right, bottom = (shift + -side % stride for side in self.weight.shape[:1:-1])
+        shifted = F.pad(self.weight, (shift, right, shift, bottom))
+        shifted = shifted.unfold(2, block, stride).unfold(3, block, stride)
+        weight = shifted.permute(1, 4, 5, 0, 2, 3).flatten(0, 2).flip(2, 3)
         weight = F.pad(weight, (0, 0, 0, 0, 0, 0, 0, -len(weight) % 8))
-        full = Geometry(padding=tuple(side - 1 for side in weight.shape[2:]))
-        phases = _packed(weight, None, full, [self._packed_count, *self.output])
+        full = Geometry(_pair(block // stride), tuple(side - 1 for side in weight.shape[2:]))
+        blocks = _packed(weight, None, full, [self._packed_count, *self.output])
+        top, left = top + shift, left + shift
 
         def backward(gradient: Tensor) -> Tensor:
-            padded = F.pixel_shuffle(phases(gradient)[:, : 4 * channels], 2)
+            padded = F.pixel_shuffle(blocks(gradient)[:, : block**2 * channels], block)
             right, bottom = width + left - padded.shape[3], height + top - padded.shape[2]
             return F.pad(padded, (-left, right, -top, bottom))
 
