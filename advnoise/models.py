@@ -95,9 +95,8 @@ class Ensemble(nn.Module):
         self.class_names = getattr(self.networks[0], "class_names", None)
 
     def forward(self, images: Tensor) -> Tensor:
-        return torch.stack([outputs.read(net(images), len(images)) for net in self.networks]).mean(
-            0
-        )
+        logits = [outputs.read(network(images), len(images)) for network in self.networks]
+        return torch.stack(logits).mean(0)
 
 
 def load(

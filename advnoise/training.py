@@ -1,7 +1,7 @@
 """Pieces for your own training loop. Attacks run in eval mode, and the update in yours."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from advnoise.core.losses import log_odds
 from advnoise.core.norms import NORMS, NormName
 from advnoise.core.pixels import Bounds, Normalization, PixelSpace, widened
 from advnoise.core.search import Search
-from advnoise.core.settings import check_choice, check_positive
+from advnoise.core.settings import check_choice, check_positive, with_settings
 from advnoise.core.threat import check_eps
 from advnoise.distributed import Ranks
 from advnoise.noise import apply_noise, check_noise
@@ -42,13 +42,9 @@ def adversarial_loss(
     if not 0 <= clean_share <= 1:
         raise ValueError(f"clean_share must lie in [0, 1], not {clean_share}.")
     attack, wanted = as_attack(attack), _wanted(labels, images)
-    if (
-        wanted.ndim == 2
-        and isinstance(attack, BIM)
-        and attack.loss == "ce"
-        and attack.target is None
-    ):
-        attack = replace(attack, loss=lambda logits, _: _soft_loss(logits, wanted))
+    on_labels = isinstance(attack, BIM) and attack.loss == "ce" and attack.target is None
+    if on_labels and wanted.ndim == 2:
+        attack = with_settings(attack, loss=lambda logits, _: _soft_loss(logits, wanted))
     adversarial = attack.generate(model, images, labels, stop_early=False)
     if not clean_share:
         return F.cross_entropy(outputs.read(model(adversarial), len(images)), wanted)
@@ -126,12 +122,8 @@ class UniversalLayer(nn.Module):
         self.space = PixelSpace(bounds, normalization)
         check_eps(eps, NORMS[norm], self.space)
         check_positive("step_size", step_size)
-        self.eps, self.step_size, self.norm, self.distributed = (
-            eps,
-            step_size or eps,
-            norm,
-            distributed,
-        )
+        self.eps, self.step_size = eps, step_size or eps
+        self.norm, self.distributed = norm, distributed
         self.register_buffer("noise", torch.zeros(shape))
 
     def forward(self, images: Tensor) -> Tensor:
@@ -190,9 +182,8 @@ class _Divergence(BIM):
 
     def start(self, search: Search) -> Tensor:
         threat = search.threat
-        return threat.project(
-            threat.origin + 0.001 * threat.space.width * torch.randn_like(threat.origin)
-        )
+        jitter = 0.001 * threat.space.width * torch.randn_like(threat.origin)
+        return threat.project(threat.origin + jitter)
 
     def objective(self, search: Search) -> Objective:
         clean = search.logits(search.threat.origin)
@@ -200,9 +191,8 @@ class _Divergence(BIM):
 
 
 def _kl(clean: Tensor, attacked: Tensor) -> Tensor:
-    return F.kl_div(
-        attacked.log_softmax(1), clean.log_softmax(1), reduction="none", log_target=True
-    ).sum(1)
+    log_p, log_q = clean.log_softmax(1), attacked.log_softmax(1)
+    return F.kl_div(log_q, log_p, reduction="none", log_target=True).sum(1)
 
 
 def _soft_loss(logits: Tensor, shares: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from advnoise.attacks.base import AnyAttack, as_attack
 from advnoise.core.classifier import Classifier
 from advnoise.core.diagnostics import warn
 from advnoise.core.goal import Target
-from advnoise.core.norms import pick, random_signs
+from advnoise.core.norms import magnitude, pick, random_signs
 from advnoise.core.pixels import Bounds, Normalization, PixelSpace
 from advnoise.core.settings import with_settings
 from advnoise.core.state import entry_point
@@ -197,9 +197,7 @@ def matrix(
             if search is not None:
                 reports[source, source] = reports[source, source].with_diagnostics(search)
             change = space.points(images).to(origin.device) - origin
-            largest = pick(
-                change.flatten(1).norm(dim=1) > largest.flatten(1).norm(dim=1), change, largest
-            )
+            largest = pick(magnitude(change, 2) > magnitude(largest, 2), change, largest)
 
         scrambled = (origin + largest * random_signs(origin, *origin.shape)).clamp(*space.bounds)
         control = space.images(scrambled, origin, batch.images)

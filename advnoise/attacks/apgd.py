@@ -57,9 +57,8 @@ class APGD(Attack):
         return search.best_points
 
     def _towards(self, rival: Tensor, search: Search, rows: Tensor) -> Tensor:
-        return climb(
-            search, partial(_targeted_dlr, search.goal.labels, rival[rows]), self.steps, self.draws
-        )
+        objective = partial(_targeted_dlr, search.goal.labels, rival[rows])
+        return climb(search, objective, self.steps, self.draws)
 
 
 def lead(labels: Tensor, rival: Tensor, logits: Tensor) -> Tensor:
@@ -93,9 +92,8 @@ def climb(
     for step in range(1, steps + 1):
         if search.done:
             break
-        ahead = threat.project(
-            points + per_image(size, points) * threat.free_direction(gradient, points)
-        )
+        direction = threat.free_direction(gradient, points)
+        ahead = threat.project(points + per_image(size, points) * direction)
         if step > 1:
             ahead = threat.project(points + 0.75 * (ahead - points) + 0.25 * (points - previous))
         previous, points, last_loss = points, ahead, loss

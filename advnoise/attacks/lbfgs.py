@@ -73,14 +73,11 @@ class LBFGS(MinimalAttack):
         weight = torch.full_like(length, 10 / _CLEAN_MARGIN)
         failed, worked = torch.zeros_like(weight), torch.full_like(weight, torch.inf)
         for _ in range(self.rounds):
-            if closest.unfinished.any():
-                _solve_together(
-                    partial(evaluate, weight), low, high, closest.unfinished, self.steps
-                )
-            failed, worked = (
-                torch.where(crossed, failed, weight),
-                torch.where(crossed, weight, worked),
-            )
+            wanted = closest.unfinished
+            if wanted.any():
+                _solve_together(partial(evaluate, weight), low, high, wanted, self.steps)
+            failed = torch.where(crossed, failed, weight)
+            worked = torch.where(crossed, weight, worked)
             weight = torch.where(worked.isfinite(), (failed + worked) / 2, weight * 10)
         return points
 

@@ -42,9 +42,8 @@ class Square(Attack):
             raise ValueError(f"area must lie in (0, 1], not {self.area}.")
 
     def perturb(self, search: Search) -> Tensor:
-        return wander(
-            search, [area_at(step / self.steps, self.area) for step in range(1, self.steps)]
-        )
+        areas = [area_at(step / self.steps, self.area) for step in range(1, self.steps)]
+        return wander(search, areas)
 
 
 def area_at(progress: float, first: float = 0.8) -> float:

@@ -87,21 +87,16 @@ class WorstCase(Attack):
 
 
 class _Hunt:
-    """The rounds, on one batch."""
+    """The rounds, on one batch. Each ``by_`` tensor holds the shares of the margin won so."""
 
     def __init__(self, search: Search, effort: float) -> None:
         self.search, self.effort = search, effort
         logits = search.logits(search.threat.origin)
         self.clean_margin = search.margin
-        self.by_gradient, self.by_square = (
-            torch.zeros_like(search.margin),
-            torch.zeros_like(search.margin),
-        )
-        self.differentiable, self.queries, self.square_points = (
-            True,
-            0,
-            search.threat.origin.clone(),
-        )
+        self.by_gradient = torch.zeros_like(search.margin)
+        self.by_square = torch.zeros_like(search.margin)
+        self.differentiable = True
+        self.queries, self.square_points = 0, search.threat.origin.clone()
         self.rivals = search.goal.rivals(logits, 9)
         self.by_rival = torch.full_like(self.rivals, -1, dtype=search.margin.dtype)
 
@@ -114,9 +109,8 @@ class _Hunt:
                 except NoGradientError:
                     self.differentiable = False
             search.count_survivors(f"round {number}, gradients")
-            self._wander(
-                plan, self._near(plan) & (self.by_square >= plan.keeping_up * self.by_gradient)
-            )
+            keeping_up = self.by_square >= plan.keeping_up * self.by_gradient
+            self._wander(plan, self._near(plan) & keeping_up)
             search.count_survivors(f"round {number}, Square")
 
         log, examined = search.gradients, ~search.decided | (self.by_square > 0)
@@ -141,20 +135,16 @@ class _Hunt:
 
         def towards(rival: Tensor, branch: Search, rows: Tensor) -> Tensor:
             goal = branch.goal
-            return climb(
-                branch,
-                partial(lead, goal.labels, rival[rows]) if goal.plain else goal.margin,
-                steps,
-            )
+            objective = partial(lead, goal.labels, rival[rows]) if goal.plain else goal.margin
+            return climb(branch, objective, steps)
 
         gains = [self._nearness(self.search.delegate(broadly, wanted))]
         # The classes that came closest so far go first. With few classes, they get restarts.
         order = self.by_rival.argsort(dim=1, descending=True, stable=True)
         for turn in range(plan.rivals):
             slot = order[:, turn % order.shape[1], None]
-            margin = self.search.delegate(
-                partial(towards, self.rivals.gather(1, slot)[:, 0]), wanted
-            )
+            rival = self.rivals.gather(1, slot)[:, 0]
+            margin = self.search.delegate(partial(towards, rival), wanted)
             gains.append(self._nearness(margin))
             self.by_rival.scatter_reduce_(1, slot, gains[-1][:, None], "amax")
         self.by_gradient = torch.stack([self.by_gradient, *gains]).amax(0)
@@ -167,17 +157,15 @@ class _Hunt:
         areas = [area_at(mark / max(self.queries, _SQUARE_RUN)) for mark in marks.tolist()]
 
         def square(branch: Search, rows: Tensor) -> Tensor:
-            self.square_points[rows] = wander(
-                branch, areas, self.square_points[rows] if first else None
-            )
+            start = self.square_points[rows] if first else None
+            self.square_points[rows] = wander(branch, areas, start)
             return self.square_points[rows]
 
         def polish(branch: Search, rows: Tensor) -> Tensor:
             steps = math.ceil(self.effort * 20)
             return climb(branch, branch.goal.margin, steps, start=self.square_points[rows])
 
-        self.by_square = self.by_square.maximum(
-            self._nearness(self.search.delegate(square, wanted))
-        )
+        gain = self._nearness(self.search.delegate(square, wanted))
+        self.by_square = self.by_square.maximum(gain)
         if first and self.differentiable:
             self.search.delegate(polish, wanted)

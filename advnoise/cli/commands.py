@@ -56,16 +56,8 @@ def attack(
     from advnoise.cli import setup
     from advnoise.export import attack_folder
 
-    chosen = setup.attack(
-        method,
-        eps=eps,
-        norm=norm,
-        steps=steps,
-        step_size=step_size,
-        loss=loss,
-        target=target,
-        seed=seed,
-    )
+    steering: dict[str, Any] = {"steps": steps, "step_size": step_size, "loss": loss}
+    chosen = setup.attack(method, eps=eps, norm=norm, target=target, seed=seed, **steering)
     with setup.runtime(device, batch_size, as_json) as run:
         network = run.model(model, weights, classes)
         folder = advnoise.data.ImageFolder(images, network, labels=labels, size=size)
@@ -156,14 +148,8 @@ def evaluate(
         network = run.model(model, weights, classes)
         loader = run.loader(images, network, labels, size)
         curve = eps if eps and len(eps) > 1 else None
-        run.show(
-            advnoise.evaluate(
-                network,
-                loader,
-                threat,
-                **setup.given(topk=topk, eps=curve, target=target, seed=seed),
-            )
-        )
+        settings = setup.given(topk=topk, eps=curve, target=target, seed=seed)
+        run.show(advnoise.evaluate(network, loader, threat, **settings))
 
 
 @app.command()
@@ -211,18 +197,10 @@ def transfer(
     with setup.runtime(device, batch_size, as_json) as run:
         networks = run.models(model, weights or [], classes)
         first = next(iter(networks.values()))
-        loader, fit_loader = (
-            run.loader(images, first, labels, size),
-            fit and run.loader(fit, first, None, size),
-        )
-        run.show(
-            advnoise.transfer.matrix(
-                networks,
-                loader,
-                threat,
-                **setup.given(fit_loader=fit_loader, topk=topk, target=target, seed=seed),
-            )
-        )
+        loader = run.loader(images, first, labels, size)
+        fit_loader = fit and run.loader(fit, first, None, size)
+        settings = setup.given(fit_loader=fit_loader, topk=topk, target=target, seed=seed)
+        run.show(advnoise.transfer.matrix(networks, loader, threat, **settings))
 
 
 @app.command()
@@ -250,13 +228,5 @@ def study(
         settings = setup.given(
             networks=model, sizes=sizes, epochs=epochs, starts=starts, eps=eps, seed=seed
         )
-        run.show(
-            advnoise.experiment.study(
-                images,
-                out,
-                batch_size=batch_size,
-                device=run.device,
-                workers=run.workers,
-                **settings,
-            )
-        )
+        settings |= {"batch_size": batch_size, "device": run.device, "workers": run.workers}
+        run.show(advnoise.experiment.study(images, out, **settings))

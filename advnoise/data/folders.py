@@ -100,9 +100,8 @@ class ImageFolder(Dataset[Tensor | tuple[Tensor, int]]):
         if model is None:
             return None
         with Classifier.borrow(model) as classifier:
-            return classifier.logits(torch.zeros(1, *self._shape, device=classifier.device)).shape[
-                1
-            ]
+            black = torch.zeros(1, *self._shape, device=classifier.device)
+            return classifier.logits(black).shape[1]
 
 
 def _split(root: Path) -> Path:

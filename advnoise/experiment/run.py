@@ -22,6 +22,8 @@ from advnoise.files import write_atomically
 from advnoise.universal.augmentations import ResizeCropRotate
 from advnoise.universal.gradient import UniversalNoise
 
+_RECORDED = ("epochs", "starts", "eps", "batch_size", "seed")
+
 
 def study(
     images: str | PathLike[str] | Dataset[Any],
@@ -79,14 +81,7 @@ def study(
     )
 
     ranks = Ranks.of(distributed)
-    settings = {
-        "sizes": sizes,
-        "epochs": epochs,
-        "starts": starts,
-        "eps": eps,
-        "batch_size": batch_size,
-        "seed": seed,
-    }
+    settings = {name: getattr(recipe, name) for name in _RECORDED} | {"sizes": sizes}
     identities = {
         "images": _images_digest(plain),
         "networks": {n: digest(*m.state_dict().values()) for n, m in networks.items()},

@@ -71,9 +71,8 @@ class Ascent:
                 values.append(value)
                 if step in self.epoch_ends:
                     number = self.epoch_ends.index(step) + 1
-                    fit.history.append(
-                        Epoch(start, number, self._mean(values), self._errors(noise))
-                    )
+                    epoch = Epoch(start, number, self._mean(values), self._errors(noise))
+                    fit.history.append(epoch)
                     values = []
             score = fit.history[-1].error.get(1, fit.history[-1].objective)
             if score > best:
@@ -113,9 +112,8 @@ class Ascent:
         """Early in a run the noise is weakened and displaced, so that it cannot be brittle."""
         displaced = float(torch.rand((), device="cpu")) > 2 * progress
         strength = _FIRST_STRENGTH + (1 - _FIRST_STRENGTH) * progress
-        return (points + strength * pattern.view(tile, points, displaced)).clamp(
-            *self.recipe.bounds
-        )
+        noise = strength * pattern.view(tile, points, displaced)
+        return (points + noise).clamp(*self.recipe.bounds)
 
     def _rate(self, image: Tensor, progress: float) -> float:
         flat_noise: float = self.recipe.radius / image.numel() ** (1 / self.norm.order)
@@ -134,9 +132,8 @@ class Ascent:
 
     def _objective(self) -> Callable[[Search], Objective]:
         if self.recipe.loss == "margin":
-            return (
-                Dissimilarity() if self.data_free and self.recipe.target is None else SoftMargin()
-            )
+            classless = self.data_free and self.recipe.target is None
+            return Dissimilarity() if classless else SoftMargin()
         loss = self.recipe.loss if callable(self.recipe.loss) else cross_entropy
         return lambda search: search.goal.objective(loss)
 

@@ -37,8 +37,6 @@ class ResizeCropRotate:
         check_planar(images, "ResizeCropRotate")
         size = images.shape[2:] if self.size is None else (self.size, self.size)
         resized = v2.Resize([round(side * 256 / 224) for side in size])(images)
-        crop, rotate = (
-            v2.RandomCrop(size),
-            v2.RandomRotation(self.degrees, v2.InterpolationMode.BILINEAR),
-        )
+        crop = v2.RandomCrop(size)
+        rotate = v2.RandomRotation(self.degrees, v2.InterpolationMode.BILINEAR)
         return torch.stack([rotate(crop(image)) for image in resized])

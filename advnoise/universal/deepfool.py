@@ -66,10 +66,8 @@ class DeepFoolNoise(Universal):
         if not fit.noise.numel():
             fit.noise = torch.zeros_like(points[0])
         noisy = (points + fit.noise).clamp(*self.bounds)
-        search, before = (
-            fitting.search(classifier, noisy, fitting.predict(image)),
-            classifier.gradients,
-        )
+        search = fitting.search(classifier, noisy, fitting.predict(image))
+        before = classifier.gradients
         search.stop_early = True
         change = DeepFool(steps=self.steps, refine=0).answer(search) - noisy
         if search.decided.item():

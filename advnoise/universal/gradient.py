@@ -73,10 +73,7 @@ class UniversalNoise(Universal):
             raise ValueError(f"replay must lie in [0, 1), not {self.replay}.")
         if self.epochs and self.budget:
             raise ValueError("Give budget or epochs, not both.")
-        if (
-            self.limits
-            and not (torch.as_tensor(self.limits[0]) <= torch.as_tensor(self.limits[1])).all()
-        ):
+        if self.limits and not torch.le(*map(torch.as_tensor, self.limits)).all():
             raise ValueError("limits must be (lower, upper), with lower <= upper everywhere.")
 
     @classmethod

@@ -68,9 +68,8 @@ class _Memory:
             raise ValueError(stream.MIXED_SIZES)
         slots = self._hardness.topk(len(points), largest=False).indices
         self._points[slots], self._labels[slots] = points, labels
-        self._hardness[slots] = (
-            hardness.to(points.dtype).nan_to_num(0) + 1e-6
-        )  # zero marks an empty slot
+        # Zero marks an empty slot.
+        self._hardness[slots] = hardness.to(points.dtype).nan_to_num(0) + 1e-6
 
     def draw(self, count: int) -> tuple[Tensor, Tensor]:
         """Take examples out, no more than were last kept."""
