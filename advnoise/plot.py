@@ -54,7 +54,7 @@ def panels(
         for index, share in zip(classes.tolist(), confidences.tolist(), strict=True)
     )
     peak = (after - before).abs().max().item()
-    figure, axes = _canvas(axes, 1, 3, (2.8, 3.4))
+    figure, axes = _canvas(axes, 1, 3, (2.8, 3.3))
     _show(axes[0], before, f"Original\n{first}")
     _show(
         axes[1],

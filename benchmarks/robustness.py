@@ -89,16 +89,5 @@ if __name__ == "__main__":
         else:
             network, images, labels = colour_problem(options.mnist, norm, eps)
         first = slice(options.count)
-        show(
-            [
-                compare(
-                    f"{case}, {norm} {eps}",
-                    network,
-                    images[first],
-                    labels[first],
-                    norm,
-                    eps,
-                    options.alone,
-                )
-            ]
-        )
+        batch = images[first], labels[first]
+        show([compare(f"{case}, {norm} {eps}", network, *batch, norm, eps, options.alone)])

@@ -150,7 +150,7 @@ def tiny_calls(options):
 
 
 def evaluation(options):
-    model, images, labels = problem(MAIN["ResNet-50"], 32, options.photos)
+    model, images, labels = problem(MAIN["ResNet-50"], 64, options.photos)
     loader = loader_of(images, labels, 16)
 
     def ours():
