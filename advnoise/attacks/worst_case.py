@@ -92,7 +92,8 @@ class _Hunt:
     def __init__(self, search: Search, effort: float) -> None:
         self.search, self.effort = search, effort
         logits = search.logits(search.threat.origin)
-        self.clean_margin = search.margin
+        # Kept negative, so that an image that is wrong from the start shows no gain.
+        self.clean_margin = search.margin.clamp_max(-1e-12)
         self.by_gradient = torch.zeros_like(search.margin)
         self.by_square = torch.zeros_like(search.margin)
         self.differentiable = True

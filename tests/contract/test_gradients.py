@@ -93,6 +93,13 @@ def test_worst_case_goes_on_without_gradients(before, problem):
     assert result.success.all()
 
 
+@every_entry_point
+def test_images_that_are_wrong_from_the_start_raise_no_alarm(call, problem, recwarn):
+    model, images, labels = problem
+    call(model, images, torch.cat([(labels[:4] + 1) % 10, labels[4:]]), eps=0.002, seed=0)
+    assert not [found for found in recwarn if found.category is AdvnoiseWarning]
+
+
 @over(GRADIENT_ATTACKS | WALKERS)
 def test_a_straight_through_estimator_is_honoured(call, problem):
     model, images, labels = problem
