@@ -100,7 +100,7 @@ class _MassMoves:
         return eps * unit(change[:, :, : like.shape[2], : like.shape[3]], 2)
 
     def next(self, change: Tensor, area: float, eps: float) -> Tensor:
-        area = max(area, 9 / change.shape[2:].numel())  # a smaller window holds too little to move
+        area = max(area, 16 / change.shape[2:].numel())  # less would hold too little to move
         filled, emptied = _Window(change, area), _Window(change, area)
         bumps = _unit_planes(filled.bumps()) * random_signs(change, *change.shape[:2], 1, 1)
         patch = _unit_planes(bumps + _unit_planes(change * filled.inside))
@@ -149,7 +149,9 @@ def _unit_planes(planes: Tensor) -> Tensor:
 
 def _bumps(down: Tensor, across: Tensor, height: int, width: int) -> Tensor:
     """A peak in the upper half of a window, and a trough in the lower half."""
-    half = (height + 1) // 2
+    half = height // 2
     upper = down < half
-    ring = torch.maximum((down % half - half // 2).abs(), (across - width // 2).abs())
-    return torch.where(upper, 1.0, -1.0) / (ring + 1)
+    middle = torch.where(upper, half // 2, (half + height) // 2)
+    ring = torch.maximum((down - middle).abs(), (across - width // 2).abs())
+    profile = 1 / (ring + 1)  # flatter than the paper's, which loses more to clipping
+    return torch.where(upper, profile, -profile)
