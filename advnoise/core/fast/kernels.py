@@ -94,7 +94,9 @@ class Convolution:
         )[0]  # fmt: skip
 
     def _kernel(self, pack: Callable[[], Kernel | None], batch: Tensor) -> Kernel | None:
-        if not (self.busy and len(batch) == self._packed_count and _suits_onednn(batch)):
+        # For another batch size oneDNN may lay the weights out again, which only small ones repay.
+        small = self._packed_count and batch.numel() >= 16 * self.weight.numel()
+        if not (self.busy and (small or len(batch) == self._packed_count) and _suits_onednn(batch)):
             return None
         if pack.__name__ not in self._packed:
             self._packed[pack.__name__] = pack()
