@@ -30,7 +30,7 @@ _CPU_BUDGET, _GPU_BUDGET = 2000, 20_000
 # Many small steps beat few large ones, so minibatches grow only once there are this many.
 _STEPS, _LARGEST_BATCH = 300, 256
 _TILE = 32
-_RATE, _LARGEST_RATE = 0.8, 2
+_RATE = 0.8
 _FIRST_STRENGTH = 0.6
 
 
@@ -105,7 +105,7 @@ class Ascent:
                 fitting.spend(search, len(points))
 
             direction = adam.direction(fitting.ranks.mean(carry_back(gradient)))
-            pattern.move(self._rate(pattern, progress) * direction)
+            pattern.move(self._rate(points[0], progress) * direction)
             yield pattern.noise, value
 
     def _add_noise(self, pattern: Pattern, points: Tensor, progress: float, tile: Tensor) -> Tensor:
@@ -115,11 +115,9 @@ class Ascent:
         noise = strength * pattern.view(tile, points, displaced)
         return (points + noise).clamp(*self.recipe.bounds)
 
-    def _rate(self, pattern: Pattern, progress: float) -> float:
-        flat_noise: float = self.recipe.radius / pattern.noise.numel() ** (1 / self.norm.order)
-        # A tile's gradient sums many places, so a larger batch settles too early at the same rate.
-        growth = max(self.batch_size * self.fitting.ranks.size / 2, 1) if pattern.side else 1
-        rate = self.recipe.step_size or min(_RATE * growth, _LARGEST_RATE) * flat_noise
+    def _rate(self, image: Tensor, progress: float) -> float:
+        flat_noise: float = self.recipe.radius / image.numel() ** (1 / self.norm.order)
+        rate = self.recipe.step_size or _RATE * flat_noise
         return rate * ((1 + math.cos(math.pi * progress)) / 2 if self.recipe.anneal else 1)
 
     def _pattern(self, image: Tensor) -> Pattern:
