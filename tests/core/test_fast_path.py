@@ -65,6 +65,7 @@ class Block(nn.Module):
             nn.BatchNorm2d(3, **norm),
             wiring,
         )
+        self.whole = nn.Conv2d(3, 3, 8)
         self.second_norm, self.head = nn.BatchNorm2d(3), nn.Linear(3 * 8 * 8, 4)
 
     def forward(self, images):
@@ -94,6 +95,8 @@ def hooks_a_tensor(m, x):
 FAST = {
     "plain": lambda m, x: m.norm(m.conv(x)).relu_(),
     "relu6": lambda m, x: F.relu6(9 * m.norm(m.conv(x)), inplace=True),
+    "gelu": lambda m, x: F.gelu(m.conv(x)).mul_(F.gelu(x.mT, approximate="tanh")),
+    "kernel covers its input": lambda m, x: x * m.norm(m.whole(x)) + m.whole(x).relu_(),
     "used twice": lambda m, x: m.norm(y := m.conv(x)) + y,
     "two norms": lambda m, x: m.norm(y := m.conv(x)) * m.second_norm(y),
     "called twice": lambda m, x: m.conv(m.norm(m.conv(x))),
@@ -152,7 +155,7 @@ def test_any_layer_keeps_its_gradient(change, monkeypatch):
 @given(
     channels=st.sampled_from([1, 3, 8]),
     kernel=st.tuples(st.integers(1, 7), st.integers(1, 4)),
-    stride=st.sampled_from([1, 2, 2, 3, (2, 1)]),
+    stride=st.sampled_from([1, 2, 2, 3, 4, (2, 1)]),
     padding=st.tuples(st.integers(0, 3), st.integers(0, 3)),
     dilation=st.sampled_from([1, 1, 2]),
     grouped=st.booleans(),

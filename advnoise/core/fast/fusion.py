@@ -83,6 +83,13 @@ def _real(tensor: Tensor) -> Tensor:
     return tensor.value if isinstance(tensor, _Deferred) else tensor
 
 
+def _as_linear(images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """A kernel that covers its whole input is a linear layer, whose weights need no preparing."""
+    if not weight.is_contiguous():
+        return None
+    return F.linear(images.flatten(1), weight.flatten(1), bias)[..., None, None]
+
+
 def _shares_memory(first: Tensor, second: Tensor) -> bool:
     return first.untyped_storage() is second.untyped_storage()
 
@@ -173,6 +180,8 @@ class Fusion(TorchFunctionMode):
             return None
         geometry = Geometry.of(stride, padding, dilation, groups)
         source = _real(input)
+        if geometry[1:] == Geometry()[1:] and weight.shape[1:] == source.shape[1:]:
+            return _as_linear(source, weight, bias)
         key = (id(weight), weight._version, id(bias), geometry, source.shape[1:])
         if key not in self._convolutions:
             self._convolutions[key] = Convolution(weight, bias, geometry, source.shape[1:])
@@ -210,6 +219,12 @@ class Fusion(TorchFunctionMode):
     def _relu6(self, input: Tensor, inplace: bool = False) -> Tensor | None:
         return self._hardtanh(input, 0, 6, inplace)
 
+    def _gelu(self, input: Tensor, approximate: str = "none") -> Tensor | None:
+        """torch takes oneDNN's faster kernel only for tensors that look contiguous."""
+        if input.ndim != 4 or input.is_contiguous():
+            return None
+        return F.gelu(input.movedim(1, 3), approximate=approximate).movedim(3, 1)
+
     def _view(self, tensor: Tensor, *shape: Any, **named: Any) -> Tensor | None:
         """``view`` can fail on channels-last memory, where ``reshape`` copies."""
         return None if named or isinstance(shape[0], torch.dtype) else tensor.reshape(*shape)
@@ -219,6 +234,7 @@ class Fusion(TorchFunctionMode):
 _HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
     F.conv2d: Fusion._conv2d,
     F.batch_norm: Fusion._batch_norm,
+    F.gelu: Fusion._gelu,
     F.hardtanh: Fusion._hardtanh,
     F.relu6: Fusion._relu6,
     Tensor.view: Fusion._view,

@@ -108,7 +108,7 @@ class Convolution:
     def _pack_backward(self) -> Kernel | None:
         """The input gradient as a forward convolution with flipped weights, where it is one."""
         stride, padding, dilation, groups = self.geometry
-        if self.image[0] <= 4 and stride in ((1, 1), (2, 2)) and (dilation, groups) == ((1, 1), 1):
+        if self.image[0] <= 4 and stride[0] == stride[1] and (dilation, groups) == ((1, 1), 1):
             return self._pack_stem_backward()
         margins = tuple(reach - pad for reach, pad in zip(self._reach, padding, strict=True))
         if stride == (1, 1) and min(margins) >= 0:
@@ -125,7 +125,7 @@ class Convolution:
         """
         channels, height, width = self.image
         (stride, _), (top, left), *_ = self.geometry
-        block = 4 if channels == 1 else 2
+        block = stride if stride > 2 else 4 if channels == 1 else 2
         shift = block - stride
         right, bottom = (shift + -side % stride for side in self.weight.shape[:1:-1])
         shifted = F.pad(self.weight, (shift, right, shift, bottom))
