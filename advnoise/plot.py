@@ -173,7 +173,7 @@ def _canvas(
     pyplot = require("matplotlib.pyplot", "advnoise.plot")
     inches = size[0] * columns, size[1] * rows
     figure, grid = pyplot.subplots(
-        rows, columns, figsize=inches, dpi=150, layout="constrained", squeeze=False
+        rows, columns, figsize=inches, dpi=150, layout="compressed", squeeze=False
     )
     # Left open, it would show twice in a notebook, and pile up in a loop.
     pyplot.close(figure)
