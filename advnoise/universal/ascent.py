@@ -6,7 +6,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.utils import _pair
 from torch.utils.data import DataLoader
 
 from advnoise.core.classifier import pull_back
@@ -28,10 +29,14 @@ if TYPE_CHECKING:
 
 _CPU_BUDGET, _GPU_BUDGET = 2000, 20_000
 # Many small steps beat few large ones, so minibatches grow only once there are this many.
-_STEPS, _LARGEST_BATCH = 300, 256
-_TILE = 32
+_STEPS_IN_PAIRS, _STEPS, _LARGEST_BATCH = 300, 1000, 256
+_TILE, _SMALLEST_TILED_IMAGE = 24, 64
 _RATE = 0.8
 _FIRST_STRENGTH = 0.6
+
+
+def _minibatch(gradients: int) -> int:
+    return min(gradients // _STEPS_IN_PAIRS, max(gradients // _STEPS, 2), _LARGEST_BATCH)
 
 
 class Ascent:
@@ -52,7 +57,7 @@ class Ascent:
             raise ValueError("The budget is too small for this many starts, networks and ranks.")
 
         epochs = recipe.epochs or 1
-        wanted = recipe.batch_size or min(epochs * epoch // _STEPS, _LARGEST_BATCH)
+        wanted = recipe.batch_size or _minibatch(epochs * epoch)
         self.batch_size = max(min(wanted, epoch) // ranks.size, 1)
         self.steps = epochs * epoch // (self.batch_size * ranks.size)
         self.epoch_ends = [self.steps * number // epochs for number in range(1, epochs + 1)]
@@ -125,10 +130,17 @@ class Ascent:
         if recipe.random_start:
             start = ranks.first(recipe.radius * self.norm.sample(image))
         shortest = min(image.shape[-2:])
-        side = (_TILE if shortest >= 2 * _TILE else None) if recipe.tile == "auto" else recipe.tile
+        side = self._tile_side(shortest) if recipe.tile == "auto" else recipe.tile
         side = None if side is None or image.ndim < 4 or recipe.limits else min(side, shortest)
         limits = [torch.as_tensor(limit, dtype=image.dtype) for limit in recipe.limits or ()]
         return Pattern(start, side, self.norm, recipe.radius, [one.to(image) for one in limits])
+
+    def _tile_side(self, shortest: int) -> int | None:
+        """A tile spans whole patches of a vision transformer, which are a convolution's stride."""
+        layers = (layer for source in self.fitting.classifiers for layer in source.model.modules())
+        strides = [_pair(layer.stride)[0] for layer in layers if isinstance(layer, nn.Conv2d)]
+        patch: int = max(strides, default=1)
+        return math.ceil(_TILE / patch) * patch if shortest >= _SMALLEST_TILED_IMAGE else None
 
     def _objective(self) -> Callable[[Search], Objective]:
         if self.recipe.loss == "margin":

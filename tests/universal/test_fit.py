@@ -68,11 +68,14 @@ def test_two_classes_do_not_cancel_out():
     assert error(model, advnoise.apply_noise(images, noise), labels) > 0.4
 
 
-def test_large_images_get_a_tiled_noise():
-    model, images, labels = small_problem(count=4, side=80)
-    noise = advnoise.universal_noise(model, [(images, labels)], budget=8)
-    assert noise.shape == (3, 80, 80) and noise.any()
-    assert torch.equal(noise[:, :48, :48], noise[:, 32:, 32:])
+@pytest.mark.parametrize(("patch", "period"), [(1, 24), (2, 24), (14, 28), (16, 32)])
+def test_large_images_get_a_tile_of_whole_patches(patch, period):
+    model = nn.Sequential(nn.Conv2d(3, 2, patch), nn.Flatten(), nn.LazyLinear(5))
+    model[0].stride = patch  # torch accepts a bare number here too
+    images = torch.rand(4, 3, 80, 80)
+    noise = advnoise.universal_noise(model, [(images, model(images).argmax(1))], budget=8)
+    repeats = [p for p in range(1, 41) if torch.equal(noise[:, :-p, :-p], noise[:, p:, p:])]
+    assert noise.shape == (3, 80, 80) and repeats == [period]
 
 
 def test_the_default_eps_follows_the_bounds(problem):
