@@ -18,6 +18,7 @@ from advnoise.core.search import Search
 from advnoise.data.loaders import Loader
 from advnoise.models import input_shape
 from advnoise.universal import stream
+from advnoise.universal.augmentations import SMALLEST_PHOTOGRAPH
 from advnoise.universal.base import Epoch, Fitting
 from advnoise.universal.objectives import Dissimilarity, SoftMargin, cross_entropy
 from advnoise.universal.pattern import Adam, Pattern
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 _CPU_BUDGET, _GPU_BUDGET = 2000, 20_000
 # Many small steps beat few large ones, so minibatches grow only once there are this many.
 _STEPS_IN_PAIRS, _STEPS, _LARGEST_BATCH = 300, 1000, 256
-_TILE, _SMALLEST_TILED_IMAGE = 24, 64
+_TILE = 24
 _RATE = 0.8
 _FIRST_STRENGTH = 0.6
 
@@ -140,7 +141,7 @@ class Ascent:
         layers = (layer for source in self.fitting.classifiers for layer in source.model.modules())
         strides = [_pair(layer.stride)[0] for layer in layers if isinstance(layer, nn.Conv2d)]
         patch: int = max(strides, default=1)
-        return math.ceil(_TILE / patch) * patch if shortest >= _SMALLEST_TILED_IMAGE else None
+        return math.ceil(_TILE / patch) * patch if shortest >= SMALLEST_PHOTOGRAPH else None
 
     def _objective(self) -> Callable[[Search], Objective]:
         if self.recipe.loss == "margin":

@@ -8,10 +8,13 @@ from torch import Tensor
 from advnoise.core.norms import pick
 from advnoise.core.pixels import check_planar
 
+SMALLEST_PHOTOGRAPH = 64
+"""Images with a shorter side are neither augmented nor tiled by default."""
+
 
 def jitter(images: Tensor) -> Tensor:
     """Mirror and shift photographs, so that each meets the tile in a new way at every visit."""
-    if images.ndim < 4 or min(images.shape[-2:]) < 64:
+    if images.ndim < 4 or min(images.shape[-2:]) < SMALLEST_PHOTOGRAPH:
         return images  # small images are often digits or signs, which a mirror would change
     mirrored = pick(torch.rand(len(images), device=images.device) < 0.5, images.flip(-1), images)
     reach = min(images.shape[-2:]) // 14
