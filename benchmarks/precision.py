@@ -72,7 +72,7 @@ def on_digits(name, attack, count, direct=False):
 
 CASES = {
     "cnn": lambda: on_photographs("resnet18.tv_in1k", 0.1),
-    "transformer": lambda: on_photographs("vit_tiny_patch16_224.augreg_in21k_ft_in1k", 0.12),
+    "transformer": lambda: on_photographs("vit_tiny_patch16_224.augreg_in21k_ft_in1k", 0.2),
     "trades": lambda: on_digits("BIM-10 at 0.38", advnoise.BIM(eps=0.38), 4000),
     "trades-call": lambda: on_digits(
         "the same as a direct call", advnoise.BIM(eps=0.38), 4000, True

@@ -88,6 +88,12 @@ def cpu_has_bfloat16() -> bool:
     return native and onednn_takes(torch.bfloat16)
 
 
+def onednn_beats_blas(dtype: torch.dtype) -> bool:
+    """torch's BLAS leaves AVX-512 unused on AMD's processors."""
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return wide and dtype == torch.float32 and onednn_takes(dtype)
+
+
 def onednn_takes(dtype: torch.dtype) -> bool:
     if not (torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled()):
         return False
@@ -124,3 +130,17 @@ def onednn_convolution(
         return total.clamp_(*limits) if limits and not rectified else total
 
     return convolve
+
+
+def onednn_transposed_convolution(
+    weight: Tensor, geometry: Sequence[Any], output_padding: Sequence[int], shape: Sequence[int]
+) -> Callable[[Tensor], Tensor]:
+    stride, padding, dilation, groups = geometry
+    layout = padding, output_padding, stride, dilation, groups
+    packed = torch.ops.mkldnn._reorder_convolution_transpose_weight(weight, *layout, shape)
+    transposed = torch.ops.mkldnn._convolution_transpose_pointwise
+    return lambda images: transposed(images, packed, None, *layout, "none", [], "")
+
+
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")  # type: ignore[no-any-return]

@@ -189,7 +189,7 @@ class Backend(Router):
         self.check_classes(probe.logits)
         replayed = self.graphs is not None and self._is_stable and isinstance(objective, Objective)
         lone = size == 1 and slope is not None and self._fast and self._is_stable
-        case = size, images.shape[1:], slope is None, None if self.graphs else route.path()
+        case = images.shape[1:], slope is None, None if self.graphs else route.path()
         if (route is not self._plain or lone or replayed) and not self._recording:
             route.check(case, self.network, images, probe, slope, self._plan.exact)
         return probe

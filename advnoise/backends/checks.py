@@ -62,11 +62,13 @@ def compare(found: Probe, expected: Probe, resolution: float) -> None:
         raise UnsureError(f"a step along its gradient loses {lost:.2g} of its gain")
 
 
-def compare_strictly(network: Network, images: Tensor, slope: Tensor, call: Call) -> None:
+def compare_strictly(
+    network: Network, images: Tensor, slope: Tensor, call: Call, expected: Probe | None
+) -> None:
     """Compare on two images in true float32, without autocast or TF32."""
     with torch.autocast(images.device.type, enabled=False), _without_tf32():
-        found, expected = (last_two(network, images, slope, one) for one in (call, plain))
-    compare(found, expected, _FLOAT32_EPS)
+        found = last_two(network, images, slope, call)
+        compare(found, expected or last_two(network, images, slope), _FLOAT32_EPS)
 
 
 @contextmanager

@@ -17,14 +17,24 @@ from torch.overrides import TorchFunctionMode
 
 from advnoise._helpers import torch_private
 from advnoise._helpers.torch_private import map_only, version
-from advnoise.backends.kernels import RELU, Geometry, Limits, UnsureError, output_shape, pair
+from advnoise.backends.kernels import (
+    RELU,
+    FrozenLinear,
+    Geometry,
+    Limits,
+    UnsureError,
+    output_shape,
+    pair,
+)
 from advnoise.backends.weights import Layer, Norm, Weights
 
 # On a CPU, a chunk's layers should have outputs of about these many elements. Smaller ones do not
 # repay the call. Larger ones fall out of the cache, and malloc maps each afresh from the kernel.
-_TYPICAL_OUTPUT, _LARGEST_OUTPUT = 1_000_000, 7_000_000
+_TYPICAL_OUTPUT, _LARGEST_OUTPUT = 1_000_000, 5_000_000
 _LARGEST_FIRST_CHUNK = 32
 _LARGEST_HEAD = 1 << 22  # weights: 4,096 features to 1,000 classes
+_SMALLEST_ONEDNN_PRODUCT = 1 << 22  # multiplications that repay a call from Python
+_LONGEST_WRITTEN_ATTENTION = 1024  # keys; beyond it, the matrix of scores takes too much memory
 
 _METADATA = {Tensor.dim, Tensor.size} | {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")
@@ -70,7 +80,7 @@ class _Placeholder(Tensor):
     def compute(self, limits: Limits | None = None) -> Tensor:
         weights, layer, source, residual = self.waiting()
         with torch.enable_grad():  # its first use may lie in a no_grad block
-            return weights.convolution(layer)(source, residual, limits).to(layer.dtype)
+            return weights.convolution(layer)(source, residual, limits)
 
     def settle(self, limits: Limits | None = None) -> Tensor:
         if self.value is None:
@@ -139,11 +149,10 @@ class Fusion(TorchFunctionMode):
         self.path = hash((self.path, func))
         handler = _HANDLERS.get(func)
         result = handler(self, *args, **kwargs) if handler and torch.is_grad_enabled() else None
-        if result is not None:
-            return result
-        if func in _CAST_WEIGHTS:
-            args, kwargs = self._weights.cast_all(args, kwargs)
-        result = func(*args, **kwargs)
+        if result is None:
+            if func in _CAST_WEIGHTS:
+                args, kwargs = self._weights.cast_all(args, kwargs)
+            result = func(*args, **kwargs)
         if func is F.linear:
             self._largest_output = max(self._largest_output, result.numel())
         return result
@@ -177,12 +186,36 @@ class Fusion(TorchFunctionMode):
         return _Placeholder(_Pending(self._weights, layer, source), shape)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        """A small head is not lowered, because 16 bits would blur the gaps between logits."""
-        lowered = self._weights.dtype(weight) != weight.dtype
-        if not lowered or input.ndim != 2 or weight.numel() > _LARGEST_HEAD:
+        if self._weights.dtype(weight) == weight.dtype:
+            large = input.numel() * len(weight) >= _SMALLEST_ONEDNN_PRODUCT and weight.ndim == 2
+            gains = large and weight.is_cpu and torch_private.onednn_beats_blas(weight.dtype)
+            if not (gains and self._weights.stores(weight, bias)):
+                return None
+            rows: Tensor = FrozenLinear.apply(input.reshape(-1, weight.shape[1]), weight, bias)
+            return rows.view(*input.shape[:-1], -1)
+        if input.ndim != 2 or weight.numel() > _LARGEST_HEAD:
             return None
+        # A small head is not lowered, because 16 bits would blur the gaps between logits.
         with torch.autocast(weight.device.type, enabled=False):
             return F.linear(input.to(weight.dtype), weight, bias)
+
+    def _attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        *others: Any,
+        scale: float | None = None,
+        **more: Any,
+    ) -> Tensor | None:
+        """On a CPU in 16 bits, plain operations take a third of the time of torch's kernel."""
+        lowered = query.is_cpu and torch.is_autocast_enabled("cpu")
+        special = any([*others, *more.values()]) or attn_mask is not None
+        if not lowered or special or key.shape[-2] > _LONGEST_WRITTEN_ATTENTION:
+            return None
+        scores = query * (query.shape[-1] ** -0.5 if scale is None else scale) @ key.mT
+        return scores.softmax(-1) @ value
 
     def _batch_norm(
         self,
@@ -255,5 +288,6 @@ _HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
     F.relu6: partial(Fusion._clamp, limits=(0, 6)),
     F.hardtanh: Fusion._hardtanh,
     F.gelu: Fusion._gelu,
+    F.scaled_dot_product_attention: Fusion._attention,
     Tensor.view: Fusion._view,
 }

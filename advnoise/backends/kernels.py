@@ -2,14 +2,19 @@
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from advnoise._helpers.torch_private import onednn_convolution, onednn_takes
+from advnoise._helpers.torch_private import (
+    onednn_convolution,
+    onednn_linear,
+    onednn_takes,
+    onednn_transposed_convolution,
+)
 
 Kernel = Callable[..., Tensor]
 Limits = tuple[float, float]
@@ -36,12 +41,17 @@ class Geometry(NamedTuple):
 
 
 class Convolution:
-    """A frozen convolution for one image size, with the residual and activation that follow it."""
+    """A frozen convolution for one image size, with the residual and activation that follow it.
+
+    16 bits would round a small step of the pixels away. So a lowered layer that reads them has
+    each weight twice: for the rounded pixel, and for what the rounding left over.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, geometry: Geometry, image: torch.Size):
-        self.weight, self.bias, self.geometry, self.image = weight, bias, geometry, image
+        self._forward_weight, self.bias, self.geometry, self.image = weight, bias, geometry, image
+        self._splits = weight.shape[1] * geometry.groups > image[0]
+        self.weight = weight[:, ::2] if self._splits else weight
         self.output = output_shape(weight, geometry, image)
-        self.reads_pixels = image[0] <= MOST_COLOURS
         self._onednn = weight.is_cpu and onednn_takes(weight.dtype)
         self._counts: Counter[int] = Counter()
         self._packed_count = 0
@@ -49,15 +59,12 @@ class Convolution:
 
     def __call__(self, images: Tensor, residual: Tensor | None, limits: Limits | None) -> Tensor:
         dtype = self.weight.dtype
-        images, residual = images.to(dtype), None if residual is None else residual.to(dtype)
-        with (
-            torch.autocast(images.device.type, enabled=False)
-            if self.reads_pixels
-            else nullcontext()
-        ):
-            return _FrozenConvolution.apply(images, residual, limits, self)  # type: ignore[no-any-return]
+        images = images if self._splits else images.to(dtype)
+        residual = None if residual is None else residual.to(dtype)
+        return _FrozenConvolution.apply(images, residual, limits, self)  # type: ignore[no-any-return]
 
     def forward(self, images: Tensor, residual: Tensor | None, limits: Limits | None) -> Tensor:
+        images = _split(images, self.weight.dtype) if self._splits else images
         # oneDNN's weight layout depends on the batch size, so pack for the commonest one alone.
         count = len(images)
         self._counts[count] += count
@@ -65,7 +72,7 @@ class Convolution:
             self._packed_count, self._packed = count, {}
         if kernel := self._kernel(self._pack_forward, images):
             return kernel(images, residual, limits)
-        weight, bias, geometry = self.weight, self.bias, self.geometry
+        weight, bias, geometry = self._forward_weight, self.bias, self.geometry
         if images.is_cuda and limits == RELU and geometry.groups == 1 and _has_cudnn(images):
             if residual is None:
                 return torch.cudnn_convolution_relu(images, weight, bias, *geometry)
@@ -95,22 +102,32 @@ class Convolution:
         return self._packed[pack.__name__]
 
     def _pack_forward(self) -> Kernel:
-        shape = [self._packed_count, *self.image]
-        return onednn_convolution(self.weight, self.bias, self.geometry, shape)
+        weight = self._forward_weight
+        shape = [self._packed_count, weight.shape[1] * self.geometry.groups, *self.image[1:]]
+        return onednn_convolution(weight, self.bias, self.geometry, shape)
 
     def _pack_backward(self) -> Kernel | None:
-        """The input gradient as a forward convolution with flipped weights, where it is one."""
+        """The input gradient as a forward convolution with flipped weights, or a transposed one."""
         stride, padding, dilation, groups = self.geometry
-        if self.reads_pixels and stride[0] == stride[1] and (dilation, groups) == ((1, 1), 1):
+        reads_pixels = self.image[0] <= MOST_COLOURS
+        if reads_pixels and stride[0] == stride[1] and (dilation, groups) == ((1, 1), 1):
             return self._pack_stem_backward()
-        reach = _reach(self.weight, self.geometry)
+        weight, reach = self.weight, _reach(self.weight, self.geometry)
         margins = (reach[0] - padding[0], reach[1] - padding[1])
-        if stride == (1, 1) and min(margins) >= 0:
-            swapped = self.weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
-            geometry = Geometry(stride, margins, dilation, groups)
-            flipped = swapped.flip(2, 3) if any(reach) else swapped
-            return onednn_convolution(flipped, None, geometry, [self._packed_count, *self.output])
-        return None
+        dense = output_shape(weight, self.geometry._replace(stride=(1, 1)), self.image)
+        # oneDNN's own gradient of a strided depthwise layer is 20 to 70 times slower in 16 bits.
+        spreads = weight.shape[1] == 1 and weight.dtype != torch.float32
+        if stride != (1, 1) and not spreads:
+            spare = [(dense[1 + axis] - 1) % stride[axis] for axis in (0, 1)]
+            shape = [self._packed_count, *self.output]
+            return onednn_transposed_convolution(weight, self.geometry, spare, shape)
+        if min(margins) < 0:
+            return None
+        swapped = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+        geometry = Geometry((1, 1), margins, dilation, groups)
+        flipped = swapped.flip(2, 3) if any(reach) else swapped
+        kernel = onednn_convolution(flipped, None, geometry, [self._packed_count, *dense])
+        return kernel if stride == (1, 1) else partial(_with_gaps, kernel, stride, dense)
 
     def _pack_stem_backward(self) -> Kernel:
         """A few colour channels leave most SIMD lanes idle, so compute a block of pixels at once.
@@ -136,6 +153,24 @@ class Convolution:
             return F.pad(padded, (-left, right, -top, bottom))
 
         return backward
+
+
+def _split(images: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each channel as two of a lower precision, whose sum it is."""
+    pixels = images.movedim(1, 3)
+    parts = pixels.new_empty(*pixels.shape, 2, dtype=dtype)
+    parts[..., 0] = rounded = pixels.to(dtype)
+    parts[..., 1] = pixels - rounded
+    return parts.flatten(3).movedim(3, 1)
+
+
+def _with_gaps(
+    kernel: Kernel, stride: tuple[int, ...], dense: torch.Size, gradient: Tensor
+) -> Tensor:
+    """Run a kernel on a strided layer's gradient, with zeros for the places that it skipped."""
+    spread = gradient.new_zeros(len(gradient), *dense[1:], dense[0]).movedim(3, 1)
+    spread[:, :, :: stride[0], :: stride[1]] = gradient
+    return kernel(spread)
 
 
 def output_shape(weight: Tensor, geometry: Geometry, image: torch.Size) -> torch.Size:
@@ -179,3 +214,16 @@ class _FrozenConvolution(torch.autograd.Function):
         if ctx.before is not None and through is not None:
             ctx.before.own_address = through.data_ptr()
         return through, gradient if residual else None, None, None
+
+
+class FrozenLinear(torch.autograd.Function):
+    """A float32 linear layer by oneDNN, which on AMD's AVX-512 is twice as fast as torch's BLAS."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        return onednn_linear(rows, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return onednn_linear(gradient, ctx.weight.T, None), None, None

@@ -26,7 +26,7 @@ class Route:
     def __init__(self, precision: torch.dtype | None = None) -> None:
         self.precision = precision
         self.name = self.kind + (f", {precision}".replace("torch.", "") if precision else "")
-        self._passes_left: dict[Hashable, int] = {}
+        self._passes_left: dict[tuple[Hashable, int], int] = {}
 
     def __call__(self, model: nn.Module, images: Tensor) -> Any:
         device, precision = images.device.type, self.precision
@@ -57,7 +57,7 @@ class Route:
         slope: Tensor | None,
         twin: "Route | None",
     ) -> None:
-        """Compare a pass with plain autograd, if its ``case`` is new or was last checked long ago.
+        """Compare a pass with plain autograd, if its ``case`` is new at this size, or due again.
 
         Args:
             slope: The gradient that the pass started from at the logits, if it ran backward.
@@ -66,18 +66,22 @@ class Route:
         Raises:
             UnsureError: If they differ by more than rounding explains.
         """
-        if self._passes_left.get(case):
-            self._passes_left[case] -= 1
+        key = case, len(images)
+        if self._passes_left.get(key):
+            self._passes_left[key] -= 1
             return
         dtype = network.dtype(images)
         own = resolution(dtype, images.device)
         used = max(own, torch.finfo(self.precision).eps) if self.precision else own
-        checks.compare(probe, checks.last_two(network, images, slope), used)
+        expected = checks.last_two(network, images, slope)
+        checks.compare(probe, expected, used)
         # Coarse rounding leaves room for a real fault, which shows clearly at full precision.
         coarse = used > torch.finfo(dtype).eps and dtype == torch.float32
-        if coarse and twin and slope is not None and case not in self._passes_left:
-            checks.compare_strictly(network, images, slope, twin)
-        self._passes_left[case] = _PASSES_BETWEEN_CHECKS
+        new = all(case != seen for seen, _ in self._passes_left)
+        if coarse and twin and slope is not None and new:
+            strict = own == torch.finfo(dtype).eps
+            checks.compare_strictly(network, images, slope, twin, expected if strict else None)
+        self._passes_left[key] = _PASSES_BETWEEN_CHECKS
 
 
 class Fused(Route):

@@ -107,6 +107,7 @@ def _fold(layer: Layer) -> tuple[Tensor, Tensor | None]:
     # On a CPU, only strided layers also use their weights unpacked.
     unpacked = not weight.is_cpu or layer.geometry.stride != (1, 1)
     layout = torch.channels_last if unpacked else torch.preserve_format
-    # The layer that reads the pixels is not lowered: 16 bits would round a small step away.
-    dtype = layer.weight.dtype if layer.image[0] <= MOST_COLOURS else layer.dtype
+    dtype = layer.dtype
+    if layer.image[0] <= MOST_COLOURS and dtype != layer.weight.dtype:
+        weight = weight.repeat_interleave(2, 1)  # see Convolution
     return weight.to(dtype, memory_format=layout), None if bias is None else bias.to(dtype)

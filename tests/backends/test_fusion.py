@@ -13,6 +13,7 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import advnoise
+from advnoise._helpers import torch_private
 from advnoise._helpers.torch_private import FUSES_RESIDUALS
 from advnoise.backends import fusion
 from advnoise.backends.backend import Backend
@@ -194,7 +195,59 @@ def test_packed_kernels_match_any_convolution(
         channels, 2 * channels, kernel, stride, padding, dilation, channels if grouped else 1
     )
     model = with_statistics(nn.Sequential(layer, nn.BatchNorm2d(2 * channels), nn.Flatten()))
-    assert assert_same_gradient(model, torch.rand(2, channels, *size), 1e-4)
+    images = torch.rand(2, channels, *size)
+    assert assert_same_gradient(model, images, 1e-4)
+    with torch.autocast("cpu"):
+        assert_fusion_matches(model, images, 0.02)
+
+
+def assert_fusion_matches(model, images, tolerance):
+    """Without the back end, whose check would hide a wrong kernel. Give the operators that ran."""
+    leaf, stored = images.clone().requires_grad_(), [*model.parameters(), *model.buffers()]
+    with torch.autocast("cpu", enabled=False):
+        logits = model.eval()(leaf)
+        slope = torch.randn_like(logits)
+        expected = logits, *torch.autograd.grad(logits, leaf, slope)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        logits = fusion.Fusion(stored).run(model, leaf).float()
+        found = logits, *torch.autograd.grad(logits, leaf, slope)
+    for one, true in zip(found, expected, strict=True):
+        assert (one - true).norm() <= tolerance * true.norm()
+    return " ".join(event.key for event in profile.key_averages())
+
+
+def test_a_lowered_first_layer_sees_steps_that_16_bits_cannot_hold():
+    edge = nn.Conv2d(1, 8, (1, 2), bias=False)
+    edge.weight.data[:] = torch.tensor([1.0, -1.0])
+    with torch.autocast("cpu"):
+        assert_fusion_matches(edge, 0.75 + 1e-3 * torch.rand(2, 1, 8, 8), 0.01)
+
+
+@pytest.mark.parametrize(
+    ("settings", "written_out"),
+    [
+        ({}, True),
+        ({"scale": 0.1, "dropout_p": 0.0, "attn_mask": None}, True),
+        ({"is_causal": True}, False),
+        ({"attn_mask": torch.ones(6, 6).tril().bool()}, False),
+    ],
+)
+def test_lowered_attention_keeps_its_gradient(settings, written_out):
+    class Attention(nn.Module):
+        def forward(self, x):
+            return F.scaled_dot_product_attention(x, x.flip(2), x.sin(), **settings)
+
+    with torch.autocast("cpu"):
+        operators = assert_fusion_matches(Attention(), torch.randn(2, 3, 6, 16), 0.02)
+    assert ("scaled_dot_product" not in operators) == written_out
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("bias", [True, False])
+def test_large_linear_layers_keep_their_gradient_in_onednn(bias, monkeypatch):
+    monkeypatch.setattr(torch_private, "onednn_beats_blas", lambda dtype: True)
+    model = nn.Sequential(nn.Linear(128, 300, bias), nn.ReLU(inplace=True), nn.Linear(300, 2))
+    assert "_linear_pointwise" in assert_fusion_matches(model, torch.randn(4, 2, 16, 128), 1e-4)
 
 
 @pytest.mark.parametrize(
