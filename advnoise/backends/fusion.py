@@ -28,9 +28,9 @@ from advnoise.backends.kernels import (
 )
 from advnoise.backends.weights import Layer, Norm, Weights
 
-# On a CPU, a chunk's layers should have outputs of about these many elements. Smaller ones do not
-# repay the call. Larger ones fall out of the cache, and malloc maps each afresh from the kernel.
-_TYPICAL_OUTPUT, _LARGEST_OUTPUT = 1_000_000, 5_000_000
+# On a CPU, a chunk's layers should have outputs of about these many float32 values. Smaller ones do
+# not repay the call. Larger ones leave the cache, and malloc maps each afresh from the kernel.
+_TYPICAL_OUTPUT, _LARGEST_OUTPUT = 1_000_000, 7_000_000
 _LARGEST_FIRST_CHUNK = 32
 _LARGEST_HEAD = 1 << 22  # weights: 4,096 features to 1,000 classes
 _SMALLEST_ONEDNN_PRODUCT = 1 << 22  # multiplications that repay a call from Python
@@ -114,7 +114,8 @@ def _power_of_two(at_most: float) -> int:
 class Fusion(TorchFunctionMode):
     """Runs a model with fused kernels. Only its ``stored`` parameters and buffers are prepared."""
 
-    def __init__(self, stored: list[Tensor]) -> None:
+    def __init__(self, stored: list[Tensor], precision: torch.dtype | None = None) -> None:
+        self._room = torch.float32.itemsize / (precision or torch.float32).itemsize
         self._weights = Weights(stored)
         self.refresh = self._weights.refresh
         self.path = 0
@@ -126,7 +127,7 @@ class Fusion(TorchFunctionMode):
     def chunk_size(self, images: Tensor) -> int:
         """How many images a CPU should take at once: a guess, until a pass has shown the layers."""
         guess = min(_TYPICAL_OUTPUT / images.shape[1:].numel(), _LARGEST_FIRST_CHUNK)
-        return self._chunk_sizes.get(images.shape[1:]) or _power_of_two(guess)
+        return self._chunk_sizes.get(images.shape[1:]) or _power_of_two(self._room * guess)
 
     def run(self, model: nn.Module, images: Tensor) -> Any:
         self.path, self._outputs, self._largest_output = 0, [], 1
@@ -138,7 +139,7 @@ class Fusion(TorchFunctionMode):
         share = min(
             _TYPICAL_OUTPUT / max(fmean(self._outputs or [0]), 1), _LARGEST_OUTPUT / largest
         )
-        self._chunk_sizes[images.shape[1:]] = _power_of_two(share * len(images))
+        self._chunk_sizes[images.shape[1:]] = _power_of_two(self._room * share * len(images))
         return output
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

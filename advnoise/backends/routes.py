@@ -89,7 +89,7 @@ class Fused(Route):
 
     def __init__(self, stored: list[Tensor], precision: torch.dtype | None = None) -> None:
         super().__init__(precision)
-        self._fusion = Fusion(stored)
+        self._fusion = Fusion(stored, precision)
 
     def run(self, model: nn.Module, images: Tensor) -> Any:
         return self._fusion.run(model, images)
