@@ -14,8 +14,9 @@ from advnoise._helpers.torch_private import holds_data
 from advnoise.attacks.settings import CommonSettings
 from advnoise.backends.backend import Backend
 from advnoise.engine.diagnostics import warn
-from advnoise.engine.goals import goal_of
+from advnoise.engine.goals import goal_of, needs_clean_pass
 from advnoise.engine.search import Search
+from advnoise.models.function import Model
 from advnoise.threat.goal import Target, is_per_image
 from advnoise.threat.labels import Labels
 from advnoise.threat.norms import NORMS
@@ -35,6 +36,10 @@ class Result:
     """Whether each meets the goal, shape (N,). One that met it before the attack counts."""
     distance: Tensor
     """The size of each change, in the attack's norm and in pixel units, shape (N,)."""
+    queries: Tensor | None = None
+    """How often the model saw each image or a change of it, shape (N,), with the clean pass and the
+    confirmation. :doc:`/black-box` lists the few passes that belong to no image. None if a plain
+    function attacked, whose passes cannot be seen."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +76,8 @@ class Attack(CommonSettings, ABC):
     """Whether a plain call returns each image as soon as it meets the goal."""
     seeks_smallest: ClassVar[bool] = False
     """Whether it looks for the smallest change, and so answers for every eps at once."""
+    needs_scores: ClassVar[bool] = True
+    """Whether it must refuse a model that gives only labels."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -110,7 +117,7 @@ class Attack(CommonSettings, ABC):
 
     def __call__(
         self,
-        model: nn.Module,
+        model: Model,
         images: Tensor,
         labels: Labels | None = None,
         *,
@@ -119,7 +126,8 @@ class Attack(CommonSettings, ABC):
         """Give adversarial images, with the shape, dtype, device and layout of ``images``.
 
         Args:
-            model: Any module from images to logits or probabilities. It is left as it was.
+            model: Any module or function from images to logits or probabilities or, for an attack
+                that needs no more, to labels. A module is left as it was.
             images: A batch of any shape, (N, ...).
             labels: The true classes. Without them, the model's own predictions stand in.
             target: Replaces the setting of that name for this call.
@@ -129,7 +137,7 @@ class Attack(CommonSettings, ABC):
     @entry_point
     def run(
         self,
-        model: nn.Module,
+        model: Model,
         images: Tensor,
         labels: Labels | None = None,
         *,
@@ -139,15 +147,21 @@ class Attack(CommonSettings, ABC):
         check_batch(images)
         if not len(images):
             empty = images.new_zeros(0)
-            return Result(images.detach().clone(), empty.bool(), empty)
+            return Result(images.detach().clone(), empty.bool(), empty, empty.long())
 
         def report(search: Search) -> Result:
             points = self.answer(search)
             adversarial = search.threat.images(points)
             logits = search.backend.logits(adversarial, own=True)
+            search.queries.add(None)
             distance = search.threat.distance(self.space.points(adversarial))
-            found = search.goal.met(logits), distance
-            return Result(in_layout_of(images, adversarial), *(t.to(images.device) for t in found))
+            queries = search.queries.per_image()
+            return Result(
+                in_layout_of(images, adversarial),
+                search.goal.met(logits).to(images.device),
+                distance.to(images.device),
+                None if queries is None else queries.to(images.device),
+            )
 
         return with_settings(self, target=target)._on_batch(
             model, images, labels, self.stops_early, report
@@ -155,7 +169,7 @@ class Attack(CommonSettings, ABC):
 
     @entry_point
     def generate(
-        self, model: nn.Module, images: Tensor, labels: Labels | None, stop_early: bool
+        self, model: Model, images: Tensor, labels: Labels | None, stop_early: bool
     ) -> Tensor:
         """A call in which the caller decides about stopping early."""
         check_batch(images)
@@ -182,8 +196,13 @@ class Attack(CommonSettings, ABC):
         threat = Threat(source, origin, self.eps, NORMS[self.norm], space, mask, self.eight_bit)
         if self.eight_bit and not space.on_grid(origin):
             raise ValueError("eight_bit needs images that are 8-bit themselves: round them first.")
-        goal = goal_of(backend, source, labels, self.target, self.k, clean_logits)
-        return Search(backend, threat, goal, stop_early, clean_logits)
+        asks = clean_logits is None and needs_clean_pass(labels, self.target)
+        clean = backend.logits(source) if asks else clean_logits
+        goal = goal_of(backend, source, labels, self.target, self.k, clean)
+        search = Search(backend, threat, goal, stop_early, clean_logits)
+        if asks and clean is not None:
+            search.recall_clean(clean)
+        return search
 
     def answer(self, search: Search) -> Tensor:
         """Run the algorithm, and give each image's final point."""
@@ -203,14 +222,14 @@ class Attack(CommonSettings, ABC):
 
     def _on_batch(
         self,
-        model: nn.Module,
+        model: Model,
         images: Tensor,
         labels: Labels | None,
         stop_early: bool,
         work: Callable[[Search], T],
     ) -> T:
         with (
-            Backend.borrow(model) as backend,
+            Backend.borrow(model, self.needs_scores) as backend,
             seeded(self.seed, backend.device or images.device),
         ):
             search = self.search(backend, images, labels, stop_early)
@@ -240,6 +259,8 @@ class Custom(Attack):
     function: Callable[[nn.Module, Tensor, Tensor], Tensor]
     eps: float = field(default=torch.inf, kw_only=True)
 
+    needs_scores: ClassVar[bool] = False
+
     @property
     def name(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
@@ -253,6 +274,7 @@ class Custom(Attack):
         return False
 
     def perturb(self, search: Search) -> Tensor:
+        search.queries.lose_track()
         source, classes = search.threat.source.clone(), search.goal.classes.clone()
         return search.threat.space.points(self.function(search.backend.model, source, classes))
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from advnoise._helpers.freezing import frozen
 from advnoise._helpers.trees import take
@@ -18,6 +18,7 @@ from advnoise.backends.network import Network, Probe
 from advnoise.backends.planning import Plan
 from advnoise.backends.router import Router
 from advnoise.backends.routes import UNLIMITED, Route
+from advnoise.models.function import Model, as_module
 from advnoise.threat.objective import AnyObjective, Objective, linear
 
 # 128 images of 224 pixels keep the largest GPU busy.
@@ -44,14 +45,27 @@ class Backend(Router):
 
     @classmethod
     @contextmanager
-    def borrow(cls, model: nn.Module) -> Iterator["Backend"]:
+    def borrow(cls, model: Model, needs_scores: bool = True) -> Iterator["Backend"]:
+        """Unless ``needs_scores`` is off, the first pass refuses a model that gives only labels."""
+        model = as_module(model)
         recalled = planning.recall(model)
         with frozen(model, recalled.stand_ins) as borrowed:
-            backend = cls(Network(*borrowed), recalled)
+            backend = cls(Network(*borrowed, needs_scores), recalled)
             yield backend
         backend.close(model)
 
+    @property
+    def labels_only(self) -> bool:
+        """Whether a pass has shown that the model gives only labels. Its logits are one-hot."""
+        return self.network.readout is not None and self.network.readout.kind == "labels"
+
+    def expect(self, images: Tensor, passes: int = 1) -> None:
+        # A function keeps to the plain route, which needs neither checks nor padding.
+        super().expect(images, 0 if self.network.is_function else passes)
+
     def check_classes(self, logits: Tensor) -> None:
+        if self.classes.k > 1 and self.labels_only:
+            raise ValueError(f"k={self.classes.k} needs scores, but the model gives only labels.")
         self.classes.check(logits.shape[1], self.network.readout)
 
     def count_classes(self) -> int:

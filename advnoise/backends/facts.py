@@ -17,6 +17,7 @@ _REPEATS_AFTER_A_DRAW = 64
 # A generator hidden in a closure shows only in the output. Small images can afford to wait for it.
 _REPEATS_UNPROMPTED, _VALUES_IN_REPEATS = 24, 1 << 16
 _SMALLEST_SAMPLE = 3
+_REPEATS_OF_A_FUNCTION = 4  # each query may cost money
 _THOROUGH_VALUES = 1 << 20  # 6 images of 224 pixels, or 341 of CIFAR's
 _REFUSALS = (RuntimeError, ValueError, AssertionError, IndexError)
 
@@ -50,7 +51,9 @@ def examine(
     """
     weights = [one for one in network.tensors if isinstance(one, nn.Parameter)]
     versions = [*map(version, weights)]
-    if thorough:
+    if network.is_function:
+        sample = _SMALLEST_SAMPLE
+    elif thorough:
         sample = max(sample, _THOROUGH_VALUES // images[0].numel())
     with rewinding(images.device):
         takes_parts = True
@@ -64,16 +67,16 @@ def examine(
 
 def _run_a_sample(network: Network, images: Tensor, count: int) -> tuple[Tensor, Tensor, bool]:
     """Give images, their logits, and whether the model took a batch of another size."""
-    if network.readout is None and images.ndim != 4:
+    if network.readout is None and images.ndim != 4 and not network.is_function:
         network.logits(images)  # so that a missing batch axis is named
     count = max(min(count, len(images)), _SMALLEST_SAMPLE)
     few = images[:count]
     sample = torch.cat([few, few.flip(-1), few.roll(1, -1)])[:count]
     try:
         return sample, network.logits(sample), True
-    except AdaptsError:
+    except (AdaptsError, TypeError):
         raise
-    except _REFUSALS:
+    except _refusals(network):
         # If this works, it takes one batch size only, or only images that ask for a gradient.
         images = images.clone().requires_grad_()
         return images, network.logits(images).detach(), False
@@ -86,7 +89,7 @@ def _compare(
     tolerance = logit_tolerance(resolution(network.dtype(images), images.device))
     batch, first, independent = images, logits, False
     if takes_parts:
-        with suppress(*_REFUSALS):
+        with suppress(*_refusals(network)):
             rows = torch.linspace(len(images) - 1, 0, min(count, len(images) - 1)).long()
             first, batch = network.logits(images[rows]), images[rows]
             independent = logit_error(first, logits[rows]) <= tolerance
@@ -95,10 +98,16 @@ def _compare(
 
     affordable = min(_VALUES_IN_REPEATS // images[0].numel(), _REPEATS_UNPROMPTED)
     repeats = affordable * thorough if independent else _REPEATS_UNPROMPTED
+    repeats = _REPEATS_OF_A_FUNCTION if network.is_function else repeats
     for _ in range(_REPEATS_AFTER_A_DRAW if network.drew else repeats):
         if logit_error(network.logits(batch), first) > tolerance:
             return Behaviour(randomised=True, independent=batch is not images)
     return Behaviour(independent=independent, draws=network.drew)
+
+
+def _refusals(network: Network) -> tuple[type[Exception], ...]:
+    """The errors by which it may turn down a batch size. Other runtimes have their own."""
+    return (Exception,) if network.is_function else _REFUSALS
 
 
 def logit_tolerance(resolution: float) -> float:

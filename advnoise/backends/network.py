@@ -18,6 +18,7 @@ from advnoise._helpers.torch_private import (
     version,
 )
 from advnoise.models import outputs
+from advnoise.models.function import Function
 from advnoise.models.readout import Readout
 from advnoise.threat.objective import AnyObjective
 
@@ -65,8 +66,12 @@ class Network:
     That pass is the attack's own, so that a call of one pass stays a call of one pass.
     """
 
-    def __init__(self, model: nn.Module, modules: list[nn.Module]) -> None:
+    def __init__(
+        self, model: nn.Module, modules: list[nn.Module], needs_scores: bool = True
+    ) -> None:
         self.model, self.modules = model, modules
+        self.is_function = isinstance(model, Function)
+        self._read = outputs.scores if needs_scores else outputs.scores_or_labels
         self.readout: Readout | None = None
         self.drew = False
         """Whether the first pass drew random numbers."""
@@ -125,7 +130,7 @@ class Network:
                 ) from error
             raise
         self.drew = holds_data(images) and random_state(generators) != before
-        self.readout = Readout.find(values, partial(self._scores, call=plain), images)
+        self.readout = self._find_readout(values, images)
         return self.readout.logits(values)
 
     def probe(
@@ -152,9 +157,18 @@ class Network:
             gradient, slope = torch.stack([one for one, _ in columns], 1), columns[0][1]
         return Probe(logits.detach(), loss.detach(), gradient), slope
 
+    def _find_readout(self, values: Tensor, images: Tensor) -> Readout:
+        if not values.is_floating_point():
+            names = getattr(self.model, "class_names", None)
+            return Readout.of_labels(values, None if names is None else len(names))
+        if self.is_function and values.shape[1] > 1:
+            # No queries are spent on a doubt: read as logits, any scores keep their order.
+            return Readout.of(values) or Readout(values.shape[1])
+        return Readout.find(values, partial(self._scores, call=plain), images)
+
     def _scores(self, images: Tensor, call: Call) -> Tensor:
         try:
-            return outputs.scores(call(self.model, images.to(self.dtype(images))), len(images))
+            return self._read(call(self.model, images.to(self.dtype(images))), len(images))
         except RuntimeError as error:
             if "call numpy()" in str(error):
                 raise NoGradientError from error
@@ -169,7 +183,7 @@ class Network:
 
     def _own_generators(self) -> list[Any]:
         """Those that a module of the user's holds, or that its functions name."""
-        custom = self._custom
+        custom = [self.model] if self.is_function else self._custom
         found = [
             *{type(one).forward for one in custom},
             *(v for one in custom for v in vars(one).values()),

@@ -4,11 +4,12 @@ import math
 import sys
 import warnings
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 ZERO_GRADIENT = (
     "The gradient was zero for {} of {} images, so gradient steps could not move them. Likely "
@@ -30,20 +31,22 @@ RANDOMISED = (
 AVERAGE_DRAWS = " Average the gradient with draws=20 or so."
 
 _PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
-_shown: weakref.WeakKeyDictionary[nn.Module, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_shown: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 class AdvnoiseWarning(UserWarning):
     """A result may not mean what it seems to."""
 
 
-def warn(message: str, model: nn.Module | None = None) -> None:
+def warn(message: str, model: object = None) -> None:
     """Warn at the caller's line. Python shows it once for each line and ``model``, or each time."""
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
     place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "")
-    registry = None if model is None else _shown.setdefault(model, {})
+    registry = None
+    with suppress(TypeError):  # None, and some callables, cannot be a weak key
+        registry = _shown.setdefault(model, {})
     warnings.warn_explicit(message, AdvnoiseWarning, *place, registry)
 
 

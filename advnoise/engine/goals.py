@@ -8,6 +8,10 @@ from advnoise.threat.goal import AUTOMATIC_TARGETS, Goal, Target, automatic_targ
 from advnoise.threat.labels import Labels, class_index
 
 
+def needs_clean_pass(labels: Labels | None, target: Target | None) -> bool:
+    return labels is None or (isinstance(target, str) and target in AUTOMATIC_TARGETS)
+
+
 def goal_of(
     backend: Backend,
     images: Tensor,
@@ -26,6 +30,8 @@ def goal_of(
         backend.check_classes(clean_logits)
         classes = clean_logits.argmax(1) if classes is None else classes
         if isinstance(target, str):
+            if backend.labels_only:
+                raise ValueError(f"target={target!r} needs scores. Give a class index.")
             return Goal(classes, automatic_target(target, clean_logits, classes), k)
     if target is not None:
         if not is_per_image(target):

@@ -146,6 +146,8 @@ class _Run:
         self.search, self.algorithm, self.draws = search, algorithm, draws
         self.backend = search.backend
         self.criterion = search.tracker.criterion if search.tracking else None
+        self.passes = 0
+        """Those of the present rows that have yet to be counted."""
 
     def all_steps(
         self, state: Any, objective: Objective, rows: Tensor | None, rough_steps: int
@@ -162,10 +164,12 @@ class _Run:
             name = self.algorithm, phase, self.criterion, self.draws
             step = partial(self._step, phase, rough)
             carry, _ = replay_step(self.backend, name, step, carry, None, index, rough)
+            self.passes += self.draws if self.algorithm.needs_gradient(phase) else 1
             if search.stopping and self._looks(carry, index + 1):
                 carry, rows = self._drop_decided(carry, rows, rough)
                 if not len(carry.threat.origin):
                     return search.best.points
+        self._count(rows)
         self._commit(carry, rows, rough_steps == len(phases))
         if rows is None:
             search.last_logits = carry.logits
@@ -207,7 +211,7 @@ class _Run:
     def _looks(self, carry: _Carry, steps: int) -> bool:
         """Whether to look for decided images now. Most fall in the first few steps."""
         origin = carry.threat.origin
-        free = origin.is_cpu and self.backend.graphs is None
+        free = self.backend.network.is_function or (origin.is_cpu and not self.backend.graphs)
         early = steps & (steps - 1) == 0
         return (
             free
@@ -226,6 +230,7 @@ class _Run:
         # With graphs, a batch moves between a few sizes, and decided images fill it up.
         if (min(standard_size(left), count) if self.backend.graphs else left) == count:
             return carry, rows
+        self._count(rows)
         if self.search.tracker.best is None and not rough:
             self._commit(carry, rows, rough)
         rows = torch.arange(count, device=decided.device) if rows is None else rows
@@ -241,10 +246,16 @@ class _Run:
         staying = confirmed.to(torch.uint8).argsort(stable=True)[:size]
         return take(carry._replace(best=best), staying), rows[staying]
 
+    def _count(self, rows: Tensor | None) -> None:
+        self.search.queries.add(rows, self.passes)
+        self.passes = 0
+
     def _commit(self, carry: _Carry, rows: Tensor | None, rough: bool) -> None:
         """Hand over what the run has found. The model confirms what rough passes showed."""
         self.search.gradients = self.search.gradients.merge(carry.log, rows)
         if carry.best is not None:
             points, logits = carry.best[:2]
-            logits = self.backend.logits(carry.threat.images(points)) if rough else logits
+            if rough:
+                logits = self.backend.logits(carry.threat.images(points))
+                self.search.queries.add(rows)
             self.search.commit(points, logits, rows)

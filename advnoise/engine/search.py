@@ -10,6 +10,7 @@ from torch import Tensor
 from advnoise._helpers.trees import take
 from advnoise.backends.backend import Backend
 from advnoise.backends.network import Probe
+from advnoise.engine.counting import QueryCount
 from advnoise.engine.diagnostics import Faults, GradientLog
 from advnoise.engine.queries import Transform, mean_of, pixel_probe, vjp
 from advnoise.engine.tracker import Best, Criterion, Tracker
@@ -29,6 +30,7 @@ class Search:
     Attributes:
         threat: What may change. ``threat.origin`` holds the clean images in pixel units.
         goal: What counts as success.
+        queries: The passes of each image. Whoever calls the back end directly adds theirs.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class Search:
         """Whether every point that the model sees is offered to the tracker."""
         self.tracker = Tracker(Criterion(backend.resolution(threat.source), enough, depth))
         self.gradients = GradientLog.blank(threat.origin)
+        self.queries = QueryCount(threat.origin)
         self.survivors: list[tuple[str, int]] = []
         """The number of images that were still robust after each stage of a composition."""
         self.last_logits: Tensor | None = None
@@ -61,8 +64,13 @@ class Search:
     @property
     def clean_logits(self) -> Tensor:
         if self._clean_logits is None:
-            self._clean_logits = self.backend.logits(self.threat.source)
+            self._clean_logits = self._query(self.threat.source, None)
         return self._clean_logits
+
+    def recall_clean(self, logits: Tensor) -> None:
+        """Count a pass of the clean images that came before the search, and save another."""
+        self._clean_logits = logits
+        self.queries.add(None)
 
     @property
     def best(self) -> Best:
@@ -94,7 +102,7 @@ class Search:
         if rows is not None and not len(rows):
             return self.best.logits.clone()
         self.backend.expect(self.threat.source)
-        logits = self.backend.logits(_rows(self.threat.images(points), rows))
+        logits = self._query(self.threat.images(points), rows)
         if self.tracking:
             self._offer(_rows(points, rows), logits, rows)
         return self._spread(logits, rows)
@@ -138,6 +146,7 @@ class Search:
         (logits, loss, gradient), size = pixel_probe(
             self.backend, space, _rows(images, rows), self._for_rows(objective, rows), rough=rough
         )
+        self.queries.add(rows)
         self.gradients = self.gradients.merge(_rows(self.gradients, rows).record(size), rows)
         self.last_logits = whole = self._spread(logits, rows)
         if rows is not None:
@@ -155,7 +164,7 @@ class Search:
         """Offer the open images' points to the tracker, with the model's logits for them."""
         rows = self.open_rows(wanted)
         if rows is None or len(rows):
-            logits = self.backend.logits(_rows(self.threat.images(points), rows))
+            logits = self._query(self.threat.images(points), rows)
             self._offer(_rows(points, rows), logits, rows)
 
     def commit(
@@ -180,7 +189,9 @@ class Search:
         threat, goal, clean = _rows((self.threat, goal or self.goal, self._clean_logits), rows)
         threat = threat if eps is None else replace(threat, eps=eps)
         stop_early = self.stopping if stop_early is None else stop_early
-        return Search(self.backend, threat, goal, stop_early, clean, enough, depth)
+        branch = Search(self.backend, threat, goal, stop_early, clean, enough, depth)
+        branch.queries = QueryCount(threat.origin, self.queries, rows)
+        return branch
 
     def merge(self, branch: "Search", rows: Tensor | None) -> None:
         """Take over what a branch on ``rows`` has found."""
@@ -222,7 +233,7 @@ class Search:
         """The logits for an attack's answer. A close call goes to the model's own code."""
         images = self.threat.images(points)
         known = self.holds(points) and self.backend.examine(images).stable
-        logits = self.best.logits if known else self.backend.logits(images)
+        logits = self.best.logits if known else self._query(images, None)
         return self.backend.confirmed(images, logits, self.goal.margin(logits))
 
     def faults(self) -> Faults:
@@ -235,6 +246,10 @@ class Search:
             stalled = stalled & (never | ~self.goal.met(self.last_logits))
         flags = stalled, self.gradients.nonfinite, self.gradients.masked
         return Faults(*torch.stack(flags).sum(1).tolist())
+
+    def _query(self, images: Tensor, rows: Tensor | None) -> Tensor:
+        self.queries.add(rows)
+        return self.backend.logits(_rows(images, rows))
 
     def _offer(self, points: Tensor, logits: Tensor, rows: Tensor | None) -> None:
         """Commit an attack's points, which may have strayed from the ball."""

@@ -47,7 +47,9 @@ class Baseline:
         backend.check_classes(self.logits)
         self.logits = self._confirmed(images, self.logits)
         self.classes = backend.count_classes()
-        self.topk = choose_topk(topk, self.classes)
+        self.topk = choose_topk(1 if topk is None and backend.labels_only else topk, self.classes)
+        if backend.labels_only and max(self.topk) > 1:
+            raise ValueError(f"topk={topk} needs scores, but the model gives only labels.")
 
     @classmethod
     def of_each(

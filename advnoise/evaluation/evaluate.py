@@ -7,7 +7,7 @@ from typing import Any, overload
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from advnoise._helpers.state import entry_point
 from advnoise.attacks.base import AnyAttack, Attack, Custom, as_attack
@@ -21,6 +21,7 @@ from advnoise.evaluation.baseline import Baseline
 from advnoise.evaluation.report import Curve, Report
 from advnoise.evaluation.subject import Subject
 from advnoise.evaluation.walking import tally
+from advnoise.models.function import Model
 from advnoise.threat.goal import Target, is_per_image
 from advnoise.threat.noise import apply_noise
 from advnoise.threat.norms import pick
@@ -29,11 +30,11 @@ from advnoise.threat.pixels import Bounds, Normalization, PixelSpace
 
 @overload
 def evaluate(
-    model: nn.Module, loader: Loader, attack: AnyAttack, *, eps: Sequence[float], **settings: Any
+    model: Model, loader: Loader, attack: AnyAttack, *, eps: Sequence[float], **settings: Any
 ) -> Curve: ...
 @overload
 def evaluate(
-    model: nn.Module,
+    model: Model,
     loader: Loader,
     attack: AnyAttack | Tensor | None = None,
     *,
@@ -42,7 +43,7 @@ def evaluate(
 ) -> Report: ...
 @entry_point  # type: ignore[misc]
 def evaluate(
-    model: nn.Module,
+    model: Model,
     loader: Loader,
     attack: AnyAttack | Tensor | None = None,
     *,
@@ -61,7 +62,8 @@ def evaluate(
     alone one that is so from the start. Ask for ``topk=1`` if that is all you need: it is faster.
 
     Args:
-        model: Any module from images to logits. It is scored in eval mode and left as it was.
+        model: Any module or function from images to logits or, if the attack needs no more, to
+            labels. A module is scored in eval mode and left as it was.
         loader: Yields ``images``, ``(images, labels, ...)`` or a dict, a batch at a time.
         attack: An attack, a function ``(model, images, labels) -> images``, a noise, or None.
         topk: The values of k. By default 1 and, if there are more classes, 5.
@@ -94,7 +96,7 @@ def evaluate(
         return map(rate, Baseline.of_each(backend, batches, space, topk, pooling))
 
     ranks = Ranks.of(distributed)
-    with Backend.borrow(model) as backend:
+    with Backend.borrow(model, isinstance(attack, Attack) and attack.needs_scores) as backend:
         totals = tally(ranks.share(loader), rate_all, [backend], seed, progress, ranks)
     subject = ranks.gather(
         Subject.of(model, attack, None if isinstance(attack, Attack) else target)

@@ -7,10 +7,11 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from advnoise._helpers.torch_private import holds_data
 from advnoise.attacks.base import Attack
+from advnoise.models.function import Model, as_module
 from advnoise.threat.goal import Target, is_per_image
 from advnoise.threat.pixels import digest
 
@@ -25,8 +26,9 @@ class Subject(NamedTuple):
 
     @classmethod
     def of(
-        cls, model: nn.Module, attack: Attack | Tensor | None, target: Target | None = None
+        cls, model: Model, attack: Attack | Tensor | None, target: Target | None = None
     ) -> "Subject":
+        model = as_module(model)
         tensors = [*model.parameters(), *model.buffers()]
         if isinstance(model, torch.jit.ScriptModule):  # freezing turns weights into constants
             tensors += model.code_with_constants[1].const_mapping.values()

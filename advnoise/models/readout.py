@@ -1,4 +1,4 @@
-"""What a model's scores are: logits, probabilities or sigmoids, with or without masked classes."""
+"""What a model's scores are: logits, probabilities, sigmoids or labels, and any masked classes."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,12 +12,14 @@ from advnoise._helpers.state import rewinding
 from advnoise._helpers.torch_private import holds_data
 from advnoise.threat.pixels import on_device, widened
 
-Kind = Literal["logits", "softmax", "sigmoid"]
+Kind = Literal["logits", "softmax", "sigmoid", "labels"]
 
 # People mask a class with -inf, -1e9 or -1e4, and may divide that by a temperature. It shows as one
 # value under this ceiling that comes again in every row or, if it was added, as a wide gap.
 _MASKED_BELOW, _MASKED_GAP = -100, 20
 _WILD_IMAGES, _WILDNESS = 32, 4
+# Labels do not tell how many classes there are. They get at least this many columns.
+_LEAST_LABEL_COLUMNS = 1024
 
 _SQUASHING = ("Sigmoid", "Softmax")
 _LINEAR = ("Addmm", "Mm", "Mv", "Addmv", "Bmm", "Linear", "Convolution", "Mkldnn", "Accumulate")
@@ -33,6 +35,10 @@ AMBIGUOUS_COLUMN = (
     "The model returns one column within [0, 1], which could be a logit or a probability. Let it "
     "return two columns: torch.cat([1 - p, p], 1) for a probability, or torch.cat([0 * z, z], 1) "
     "for a logit."
+)
+LABELS_AS_FLOATS = (
+    "The model returns one column of whole numbers as floats, which could be labels or a logit. "
+    "Let it return labels as integers, for RayS and CGBA, or a logit as torch.cat([0 * z, z], 1)."
 )
 
 
@@ -56,6 +62,7 @@ class Readout:
             return cls(width)
         if _MASKED_BELOW < values.detach().min().item() < 0:
             return cls(width)
+        _refuse_float_labels(values)
         rows = widened(values.detach()[~values.isnan().any(1)])
         if not len(rows) or rows.min() < 0 or rows.max() > 1:
             return cls._of_logits(rows) if len(rows) and rows.shape[1] > 1 else cls(width)
@@ -78,11 +85,19 @@ class Readout:
             # A logit soon leaves [0, 1] on wild images, and a probability never does.
             for _ in range(0, 0 if readout else _WILD_IMAGES, len(images)):
                 wild = forward(_WILDNESS * images.abs().max() * torch.randn_like(images))
+                _refuse_float_labels(wild)
                 if ((wild < 0) | (wild > 1)).any():
                     return cls(max(values.shape[1], 2))
         if readout is None and values.shape[1] == 1:
             raise ValueError(AMBIGUOUS_COLUMN)
         return readout or cls._of_shares(values.detach(), "sigmoid")  # their order stays the same
+
+    @classmethod
+    def of_labels(cls, labels: Tensor, classes: int | None) -> "Readout":
+        """For a model that gives only labels, with its number of classes if that is known."""
+        return cls(
+            classes or max(2 << int(labels.max()).bit_length(), _LEAST_LABEL_COLUMNS), "labels"
+        )
 
     @classmethod
     def _of_logits(cls, rows: Tensor) -> "Readout":
@@ -109,6 +124,10 @@ class Readout:
 
     def logits(self, values: Tensor) -> Tensor:
         """At least two columns of logits, in at least float32. Masked classes are at -inf."""
+        if values.is_floating_point() == (self.kind == "labels"):
+            raise TypeError("The model returns scores in one pass, and labels in another.")
+        if self.kind == "labels":
+            return self._one_hot(values.long())
         values, kind = widened(values), self.kind
         if values.shape[1] == 1:
             other = torch.zeros_like(values) if kind == "logits" else 1 - values
@@ -129,6 +148,25 @@ class Readout:
             return logits
         masked = on_device(self.masked, torch.bool, values.device)
         return logits.masked_fill(masked & (values == 0), -torch.inf)
+
+    def _one_hot(self, labels: Tensor) -> Tensor:
+        lowest, highest = map(int, labels.aminmax())
+        if lowest < 0:
+            raise ValueError(f"The model gave the label {lowest}. Number its classes from 0.")
+        if highest >= self.classes:
+            raise ValueError(
+                f"The model gave the label {highest}, but was taken to have at most {self.classes} "
+                "classes. Give it an attribute class_names, with one name for each class."
+            )
+        columns = labels.new_zeros(len(labels), self.classes, dtype=torch.float32)
+        return columns.scatter_(1, labels, 1)
+
+
+def _refuse_float_labels(values: Tensor) -> None:
+    if values.shape[1] == 1 and values.grad_fn is None:
+        whole = (values == values.round()) & (values >= 0) & values.isfinite()
+        if whole.all() and values.max() > 1:
+            raise ValueError(LABELS_AS_FLOATS)
 
 
 def _name(node: Any) -> str:

@@ -17,7 +17,6 @@ from tests.helpers import (
     linear_problem,
     loader_of,
     sizes,
-    small_network,
     small_problem,
 )
 
@@ -298,6 +297,7 @@ def test_a_generator_that_runs_out_states_the_shortfall(problem):
     assert noise.abs().max() > 0.04
 
 
-def test_a_model_must_be_a_module(problem):
-    with pytest.raises(TypeError, match=r"nn.Module"):
-        advnoise.fgsm(small_network, problem[1], eps=EPS)
+@pytest.mark.parametrize("model", ["resnet18", torch.nn.Linear, {}])
+def test_a_model_must_be_a_module_or_a_function(model, problem):
+    with pytest.raises(TypeError, match=r"nn.Module or a function"):
+        advnoise.fgsm(model, problem[1], eps=EPS)

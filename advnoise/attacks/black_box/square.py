@@ -8,8 +8,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from advnoise._helpers.settings import check_count
-from advnoise.attacks.base import Attack
+from advnoise.attacks.black_box.base import BlackBoxAttack
 from advnoise.backends.network import Probe
 from advnoise.engine.runner import Algorithm, run
 from advnoise.engine.search import Search
@@ -19,34 +18,37 @@ from advnoise.threat.threat import Threat
 
 # The square's area halves at each of these ten-thousandths of the run.
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+_STEPS = 5000  # AutoAttack's
 
 
 @dataclass(frozen=True, kw_only=True)
-class Square(Attack):
+class Square(BlackBoxAttack):
     """The Square attack (Andriushchenko et al., 2020), under L-infinity or L2. No gradients.
 
     Args:
-        steps: The number of queries per image.
+        steps: The number of points to try for each image: by default 5,000, or what ``budget``
+            allows.
+        budget: The most queries for one image, in place of ``steps``.
         area: The share of the image that the first square covers.
 
     Example:
         >>> result = advnoise.Square(eps=8 / 255, steps=100).run(model, images, labels)
     """
 
-    steps: int = 5000
+    steps: int | None = None
     area: float = 0.8
 
     norms: ClassVar[tuple[str, ...]] = ("linf", "l2")
-    stops_early: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_count("steps", self.steps)
+        self.check_steps(self.steps)
         if not 0 < self.area <= 1:
             raise ValueError(f"area must lie in (0, 1], not {self.area}.")
 
     def perturb(self, search: Search) -> Tensor:
-        areas = [area_at(step / self.steps, self.area) for step in range(1, self.steps)]
+        steps = self.search_queries(self.steps or _STEPS)
+        areas = [area_at(step / steps, self.area) for step in range(1, steps)]
         points = run_square(search, areas)
         return search.best.points if search.stopping else points  # the tracker has seen them all
 
