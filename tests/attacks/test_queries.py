@@ -38,17 +38,21 @@ ATTACKS = {
     "Square": partial(advnoise.Square, eps=0.02),
     "Square, L2": partial(advnoise.Square, eps=0.5, norm="l2"),
     "OnePixel": partial(advnoise.OnePixel, pixels=2),
+    "RayS": advnoise.RayS,
+    "CGBA": advnoise.CGBA,
 }
 
 
 @pytest.mark.parametrize("build", ATTACKS.values(), ids=ATTACKS)
 @pytest.mark.parametrize("labelled", [True, False])
 @pytest.mark.parametrize("budget", [7, 150])
+@pytest.mark.filterwarnings("ignore:.* found no point")
 def test_the_count_is_what_the_model_saw_and_keeps_to_the_budget(build, labelled, budget):
     meter = Meter()
-    result = meter.check(build(budget=budget, mask=meter.mask), labelled)
+    attack = build(budget=budget, mask=meter.mask)
+    result = meter.check(attack, labelled)
     assert 0.85 * budget <= result.queries.max() <= budget
-    assert budget < 100 or result.queries.min() < result.queries.max()
+    assert budget < 100 or not attack.stops_early or result.queries.min() < result.queries.max()
 
 
 def test_a_composition_adds_up_its_stages():

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from advnoise._helpers.settings import check_count
-from advnoise._helpers.trees import take
 from advnoise.attacks.black_box.base import BlackBoxAttack
+from advnoise.attacks.black_box.candidates import open_rows, score_candidates
 from advnoise.engine.search import Search
+from advnoise.threat.losses import log_odds
 from advnoise.threat.pixels import check_planar
 from advnoise.threat.threat import Threat
 
-_ELEMENTS_PER_BATCH = 1 << 22
 _GENERATIONS, _POPULATION = 100, 400  # the paper's
 _LEAST_POPULATION = 4  # a parent and three others
 _LEAST_GENERATIONS = 10  # ours: a small budget shrinks the default population to leave this many
@@ -95,21 +95,17 @@ class OnePixel(BlackBoxAttack):
         return (a + 0.5 * (b - c)).clamp(0, 1)
 
     def _score(self, search: Search, genes: Tensor) -> Tensor:
-        """The fitness of every candidate of the open images, a bounded batch at a time."""
-        scores, rows = torch.full_like(genes[..., 0, 0], -torch.inf), search.open_rows()
-        rows = torch.arange(len(search), device=genes.device) if rows is None else rows
-        members = torch.arange(self._members, device=genes.device)
-        size = max(_ELEMENTS_PER_BATCH // search.threat.origin[0].numel(), 1)
-        if not search.backend.examine(search.threat.source).independent:
-            size = len(rows)  # each pass then holds the whole batch, in its order
-        search.backend.expect(search.threat.source, self._members)
-        search.queries.add(rows, self._members)
-        for pairs in torch.cartesian_prod(members, rows).split(size):
-            member, row = pairs.T
-            threat, goal = take((search.threat, search.goal), row)
-            logits = search.backend.logits(threat.images(_paint(threat, genes[row, member])))
-            scores[row, member] = goal.objective("ce")(logits).to(scores.dtype)
-        return scores
+        """The fitness of every candidate of the open images."""
+        scores, rows = torch.full_like(genes[..., 0, 0], -torch.inf), open_rows(search)
+        by_member = genes[rows].transpose(0, 1)
+
+        def painted(members: slice, threat: Threat) -> Tensor:
+            return _paint(threat, by_member[members].flatten(0, 1))
+
+        found = score_candidates(
+            search, rows, self._members, search.goal.by_rows(log_odds), painted
+        )
+        return scores.index_copy_(0, rows, found.to(scores.dtype))
 
 
 def _paint(threat: Threat, genes: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from advnoise.attacks.black_box.base import BlackBoxAttack
+from advnoise.attacks.black_box.planes import planar
 from advnoise.backends.network import Probe
 from advnoise.engine.runner import Algorithm, run
 from advnoise.engine.search import Search
@@ -79,7 +80,7 @@ class SquareSteps(Algorithm[SquareState]):
 
     def init(self, threat: Threat, start: Tensor | None) -> SquareState:
         if start is None:
-            start = _place(threat, _MOVES[threat.norm].first(_planar(threat.origin), threat.eps))
+            start = _place(threat, _MOVES[threat.norm].first(planar(threat.origin), threat.eps))
         return SquareState(start, start, start.new_full((len(start),), -torch.inf))
 
     def phases(self) -> list[float | None]:
@@ -95,7 +96,7 @@ class SquareSteps(Algorithm[SquareState]):
         # Accepting ties lets the search cross the plateaus of a quantised model.
         points = kept = pick(probe.loss >= state.score, state.points, state.kept)
         if phase is not None:
-            change = _MOVES[threat.norm].next(_planar(kept - threat.origin), phase, threat.eps)
+            change = _MOVES[threat.norm].next(planar(kept - threat.origin), phase, threat.eps)
             points = _place(threat, change)
         return SquareState(points, kept, torch.fmax(state.score, probe.loss))
 
@@ -148,13 +149,6 @@ _MOVES: dict[object, _SignMoves | _MassMoves] = {
     NORMS["linf"]: _SignMoves(),
     NORMS["l2"]: _MassMoves(),
 }
-
-
-def _planar(batch: Tensor) -> Tensor:
-    """See any batch as (N, C, H, W): rows become a line of pixels, and frames become channels."""
-    if batch.ndim < 4:
-        return batch.reshape(len(batch), -1, 1, batch.shape[-1])
-    return batch.flatten(1, -3)
 
 
 class _Window:
