@@ -62,6 +62,8 @@ def loader_of(*tensors, batch_size=5, **options):
 
 
 def sizes(change, norm="linf"):
+    if norm == "l0":
+        return ((change != 0).any(1) if change.ndim >= 4 else change != 0).flatten(1).sum(1)
     order = {"linf": torch.inf, "l2": 2, "l1": 1}[norm]
     return change.double().flatten(1).norm(order, dim=1)
 

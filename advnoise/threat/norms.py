@@ -1,12 +1,15 @@
 """The geometry of each norm ball. Every function works per image, along the first axis."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-NormName = Literal["linf", "l2", "l1"]
+NormName = Literal["linf", "l2", "l1", "l0"]
+
+_WHOLE_ROUNDING = 1e-6  # ours: a share of eps, such as 3 / 7 * 7, may fall short of a whole number
 
 
 def per_image(values: Tensor, like: Tensor) -> Tensor:
@@ -41,6 +44,25 @@ def unit(vectors: Tensor, order: float) -> Tensor:
     return vectors / magnitude(vectors, order).clamp_min(tiny)
 
 
+def per_pixel(values: Tensor) -> Tensor:
+    """The sum over each pixel's channels, shaped to broadcast against the batch.
+
+    Images and videos have their channels on axis 1. With fewer axes, each value is a pixel.
+    """
+    return values.sum(1, keepdim=True) if values.ndim >= 4 and values.shape[1] > 1 else values
+
+
+def top_pixels(scores: Tensor, count: float | Tensor) -> Tensor:
+    """Whether each score is among the ``count`` highest of its image. A fraction rounds down."""
+    flat, count = scores.flatten(1), count * (1 + _WHOLE_ROUNDING)
+    chosen = torch.zeros_like(flat, dtype=torch.bool)
+    if not isinstance(count, Tensor):
+        highest = flat.topk(int(min(count, flat.shape[1])), sorted=False).indices
+        return chosen.scatter_(1, highest, True).view(scores.shape)
+    within = torch.arange(1, flat.shape[1] + 1, device=flat.device) <= count.view(-1, 1)
+    return chosen.scatter_(1, flat.argsort(descending=True), within).view(scores.shape)
+
+
 class Norm(ABC):
     """A norm, with the operations on its ball that attacks need."""
 
@@ -54,6 +76,10 @@ class Norm(ABC):
     def dual_size(self, gradient: Tensor) -> Tensor:
         """The most that a linear loss with this gradient gains from a change of size one."""
         return magnitude(gradient, self.dual_order).flatten()
+
+    def per_value(self, radius: float, values: int) -> float:
+        """How far a value moves in a change of this size that is spread as widely as can be."""
+        return float(radius / values ** (1 / self.order))
 
     def direction(self, gradient: Tensor) -> Tensor:
         """The gradient as a change of size one: its sign for L-infinity, else itself rescaled."""
@@ -124,8 +150,46 @@ class L1(Norm):
         return unit(signs * like.new_empty(like.shape).exponential_(), 1) * _random_radius(like)
 
 
+class L0(Norm):
+    """Counts the pixels that change in any channel, however far. See :func:`per_pixel`.
+
+    It does not scale, so where a length is needed, a change of size one moves one pixel by up to
+    one in each channel.
+    """
+
+    order = 0
+
+    def size(self, change: Tensor) -> Tensor:
+        return per_pixel(change.abs()).bool().flatten(1).sum(1).to(change.dtype)
+
+    def dual_size(self, gradient: Tensor) -> Tensor:
+        return per_pixel(gradient.abs()).flatten(1).amax(1)
+
+    def per_value(self, radius: float, values: int) -> float:
+        return math.inf
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        return gradient.sign() * top_pixels(per_pixel(gradient.abs()), 1)
+
+    def steepest(
+        self, gradient: Tensor, size: float | Tensor, points: Tensor, bounds: tuple[float, float]
+    ) -> Tensor:
+        # The pixels that gain most go to a corner of the colour cube.
+        move = (torch.where(gradient > 0, bounds[1], bounds[0]) - points) * (gradient != 0)
+        return move * top_pixels(per_pixel(move * gradient), size)
+
+    def project(self, change: Tensor, radius: float | Tensor) -> Tensor:
+        return change * top_pixels(per_pixel(change.square()), radius)
+
+    def sample(self, like: Tensor) -> Tensor:
+        place = top_pixels(torch.rand_like(per_pixel(like)), 1)
+        return like.new_empty(like.shape).uniform_(-1, 1) * place
+
+
 def _random_radius(like: Tensor) -> Tensor:
     return per_image(like.new_empty(len(like)).uniform_() ** (1 / like.shape[1:].numel()), like)
 
 
-NORMS: dict[str, Norm] = {"linf": Linf(), "l2": L2(), "l1": L1()}
+NORMS: dict[str, Norm] = {"linf": Linf(), "l2": L2(), "l1": L1(), "l0": L0()}
+LENGTHS = ("linf", "l2", "l1")
+"""The norms that grow with a change, so that a step can have a length."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from advnoise._helpers.trees import tree
-from advnoise.threat.norms import Norm
+from advnoise.threat.norms import Norm, per_pixel, top_pixels
 from advnoise.threat.pixels import PixelSpace
 
 _LEVEL_ROUNDING = 1e-4  # the error of float32, on the scale of 0 to 255
@@ -33,11 +33,19 @@ class Threat:
         """The size of each image's values, which sets how they round. Bounds may be far wider."""
         return self.origin.flatten(1).abs().amax(1).clamp_min(min(self.space.width, 1))
 
+    @property
+    def sparse(self) -> bool:
+        """Whether ``eps`` counts pixels, so that even a rounding error in another would count."""
+        return self.norm.order == 0
+
     def images(self, points: Tensor) -> Tensor:
         """Points as the model takes them, and as the caller gets them."""
         if not self.eps:
             return self.source
-        return self.space.images(self.snapped(points), self.origin, self.source)
+        points = self.snapped(points)
+        images = self.space.images(points, self.origin, self.source)
+        # The source may lie a rounding error outside the bounds, where the origin does not.
+        return torch.where(points == self.origin, self.source, images) if self.sparse else images
 
     def masked(self, change: Tensor) -> Tensor:
         return change if self.mask is None else change * self.mask
@@ -66,9 +74,14 @@ class Threat:
 
     def project(self, points: Tensor, radius: float | Tensor | None = None) -> Tensor:
         """Bring points into the ball (of ``eps``, unless a radius is given), then into bounds."""
-        change = self.masked(points - self.origin)
-        change = self.norm.project(change, self.eps if radius is None else radius)
-        return self.clip(change.add_(self.origin))
+        change, radius = self.masked(points - self.origin), self.eps if radius is None else radius
+        if self.sparse:
+            # Croce and Hein (2019): keep the pixels that, once clipped, come nearest to the points.
+            clipped = self.clip(points)
+            kept = clipped - self.origin
+            gain = per_pixel(kept * (2 * change - kept))
+            return torch.where(top_pixels(gain, radius), clipped, self.origin)
+        return self.clip(self.norm.project(change, radius).add_(self.origin))
 
     def clip(self, points: Tensor) -> Tensor:
         """Bring points into bounds, leaving what the mask protects as it was."""
@@ -77,6 +90,11 @@ class Threat:
 
     def sample(self) -> Tensor:
         """A random allowed point for each image."""
+        if self.sparse:
+            self.space.check_finite("A random point under L0")
+            colours = torch.empty_like(self.origin).uniform_(*self.space.bounds)
+            places = top_pixels(self.random_ranks(), self.eps)
+            return self.clip(torch.where(places, colours, self.origin))
         change = self.eps * self.norm.sample(self.origin)
         if self.eight_bit and self.norm.order < torch.inf:
             # What is finer than the grid would only muddle which pixels get a level of the budget.
@@ -84,12 +102,20 @@ class Threat:
             change = round_inwards(change / level) * level
         return self.clip(self.origin + change)
 
+    def random_ranks(self) -> Tensor:
+        """A random score in [0, 1) for each pixel, less one where the mask protects all of it."""
+        ranks = torch.rand_like(per_pixel(self.origin))
+        return (
+            ranks if self.mask is None else torch.where(per_pixel(self.mask) > 0, ranks, ranks - 1)
+        )
+
     def distance(self, points: Tensor) -> Tensor:
         return self.norm.size(points - self.origin)
 
     def contains(self, points: Tensor) -> Tensor:
         """Whether each point is allowed, up to rounding."""
-        inside = self.distance(points) <= self.eps * (1 + 1e-5) + 1e-7 * self.scale
+        slack = 1e-6 * self.eps if self.sparse else 1e-5 * self.eps + 1e-7 * self.scale
+        inside = self.distance(points) <= self.eps + slack
         return inside & (self.clip(points) == points).flatten(1).all(1)
 
     def snapped(self, points: Tensor) -> Tensor:
@@ -98,6 +124,9 @@ class Threat:
             return points
         start = self.space.levels(self.origin).round()
         change = self.space.levels(points) - start
+        if self.sparse:
+            change = change.round()
+            return torch.where(change == 0, self.origin, self.space.from_levels(start + change))
         if self.norm.order < torch.inf:
             return self.space.from_levels(start + _round_keeping_size(change, self.norm.order))
         nearest = change.round()
@@ -134,6 +163,8 @@ def check_eps(eps: float, norm: Norm, space: PixelSpace) -> None:
         )
     if not eps >= 0:
         raise ValueError(f"eps must be zero or more, not {eps}.")
+    if norm.order == 0 and eps < torch.inf and eps != int(eps):
+        raise ValueError(f"Under L0, eps counts pixels and must be a whole number, not {eps:g}.")
     if norm.order == torch.inf and space.width <= eps < torch.inf:
         raise ValueError(
             f"eps={eps:g} lets every pixel cross all of bounds={space.bounds}. "

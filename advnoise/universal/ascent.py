@@ -181,7 +181,7 @@ class Ascent:
         shortest = min(image.shape[-2:])
         side = self._tile_side(shortest) if recipe.tile == "auto" else recipe.tile
         side = None if side is None or image.ndim < 4 or recipe.limits else min(side, shortest)
-        flat_noise = recipe.radius / image.numel() ** (1 / self.norm.order)
+        flat_noise = self.norm.per_value(recipe.radius, image.numel())
         width = recipe.space.width if math.isfinite(recipe.space.width) else 1
         algorithm = AscentSteps(
             pattern=Pattern(image.shape, side, self.norm, recipe.radius),

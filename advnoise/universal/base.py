@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from advnoise.data.ranks import Distributed, Ranks
 from advnoise.engine.diagnostics import warn
 from advnoise.evaluation.progress import progress_bar
 from advnoise.threat.goal import AUTOMATIC_TARGETS, is_per_image
+from advnoise.threat.norms import LENGTHS
 from advnoise.universal.fitting import Fit, FitInterrupted, Fitting
 
 Sources = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
@@ -33,6 +34,8 @@ class Universal(CommonSettings, ABC):
 
     eps: float = _DefaultEps(0.05)
     budget: int | None = None
+
+    norms: ClassVar[tuple[str, ...]] = LENGTHS
 
     def __post_init__(self) -> None:
         super().__post_init__()

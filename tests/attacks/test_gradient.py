@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import advnoise
 from advnoise.threat import losses
 from advnoise.threat.labels import rank
-from advnoise.threat.norms import NORMS
+from advnoise.threat.norms import LENGTHS, NORMS
 from tests.helpers import agreement, linear_problem, reference_bim, sizes
 
 DUAL = {"linf": 1, "l2": 2, "l1": torch.inf}
@@ -100,7 +100,7 @@ def test_losses_keep_a_gradient_on_huge_logits(name):
     assert gradient.isfinite().all() and gradient.any(1).all()
 
 
-@given(norm=st.sampled_from(list(NORMS)), radius=st.floats(0.01, 30))
+@given(norm=st.sampled_from(LENGTHS), radius=st.floats(0.01, 30))
 def test_projection_is_the_nearest_point_of_the_ball(norm, radius):
     outside = torch.randn(4, 20, dtype=torch.float64)
     nearest = NORMS[norm].project(outside, radius)
@@ -112,7 +112,7 @@ def test_projection_is_the_nearest_point_of_the_ball(norm, radius):
     )
 
 
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("norm", LENGTHS)
 def test_random_starts_fill_the_ball_evenly(norm):
     samples = NORMS[norm].sample(torch.empty(4000, 3))
     assert sizes(samples, norm).max() <= 1 and samples.mean(0).abs().max() < 0.04

@@ -15,6 +15,7 @@ from advnoise.engine.runner import Algorithm, run
 from advnoise.engine.search import Search
 from advnoise.threat.goal import Goal
 from advnoise.threat.losses import LOSSES, Loss, LossName, log_odds_tangent
+from advnoise.threat.norms import LENGTHS
 from advnoise.threat.objective import AnyObjective
 from advnoise.threat.threat import Threat
 
@@ -80,6 +81,8 @@ class BIM(Attack):
     gradient_transforms: Sequence[GradientTransform] = ()
     input_transform: Transform | None = None
     draws: int = 1
+
+    norms: ClassVar[tuple[str, ...]] = LENGTHS
 
     def __post_init__(self) -> None:
         super().__post_init__()

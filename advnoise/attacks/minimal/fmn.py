@@ -14,7 +14,7 @@ from advnoise.backends.network import Probe
 from advnoise.engine.runner import Algorithm, run
 from advnoise.engine.search import Search
 from advnoise.threat.goal import Goal
-from advnoise.threat.norms import per_image
+from advnoise.threat.norms import LENGTHS, per_image
 from advnoise.threat.threat import Threat
 
 # The radius changes by a rate that falls along a cosine. These are the paper's.
@@ -41,6 +41,8 @@ class FMN(MinimalAttack):
 
     steps: int = 100
     refine: int = 0
+
+    norms: ClassVar[tuple[str, ...]] = LENGTHS
 
     def __post_init__(self) -> None:
         super().__post_init__()
