@@ -35,7 +35,7 @@ class Result:
     success: Tensor
     """Whether each meets the goal, shape (N,). One that met it before the attack counts."""
     distance: Tensor
-    """The size of each change, in the attack's norm and in pixel units, shape (N,)."""
+    """The size of each change, in the attack's norm and in pixel units (L0: pixels), shape (N,)."""
     queries: Tensor | None = None
     """How often the model saw each image or a change of it, shape (N,), with the clean pass and the
     confirmation. :doc:`/black-box` lists the few passes that belong to no image. None if a plain
@@ -48,7 +48,7 @@ class Attack(CommonSettings, ABC):
 
     Args:
         eps: The largest change, in the units of ``bounds``.
-        norm: How a change is measured: ``"linf"``, ``"l2"`` or ``"l1"``.
+        norm: How a change is measured: ``"linf"``, ``"l2"``, ``"l1"``, or ``"l0"`` in pixels.
         target: The class to reach: an index, one index per image, a name that the model knows,
             ``"least_likely"`` or ``"random"``. Without it, any wrong class will do.
         k: Push the label out of the top k classes, or pull the target into them.

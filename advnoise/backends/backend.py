@@ -23,6 +23,9 @@ from advnoise.threat.objective import AnyObjective, Objective, linear
 
 # 128 images of 224 pixels keep the largest GPU busy.
 _LARGEST_PASS_VALUES = 128 * 3 * 224 * 224
+# Fusing saves memory traffic. A network so light that the cache holds this many images has too
+# little in a forward pass: on two small convolutions, the model's own code is up to twice as fast.
+_LIGHT_CHUNK = 256
 
 
 def standard_size(count: int) -> int:
@@ -140,6 +143,8 @@ class Backend(Router):
         while start < len(images):
             route = wanted if isinstance(wanted, Route) else self._route(wanted)
             size = self._chunk_size(route, images, len(images) - start) if by_rows else len(images)
+            if objective is None and images.is_cpu and not self.graphs:
+                route = self._plain if route.chunk_size(images) >= _LIGHT_CHUNK else route
             chunk = images, objective, skip
             try:
                 rows = slice(start, start + size)
@@ -192,7 +197,8 @@ class Backend(Router):
             if objective is not None:
                 return None, self.network.probe(images, self._checking(objective), route, skip)
             logits = self.network.logits(images, route)
-            return None, (Probe(logits, logits[:, :0], logits[:, :0]), None)
+            nothing = logits[:, :0]
+            return None, (Probe(logits, nothing, nothing), None)
 
         found: tuple[Probe, Tensor | None]
         if self.graphs and (objective is None or isinstance(objective, Objective)):

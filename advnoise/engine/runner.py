@@ -79,6 +79,8 @@ class _Carry(NamedTuple):
     best: Best | None
     """The best points of this run, which the tracker has yet to see."""
     logits: Tensor | None
+    scale: Tensor | None
+    """The tracker's. By a smaller one, a run could keep a success that the tracker then refuses."""
 
 
 def run(
@@ -139,6 +141,12 @@ def replay_step(
     return backend.graphs.run((name, backend.route_name(rough)), step, carry, inputs)
 
 
+def _is_margin(objective: Objective, goal: Goal) -> bool:
+    """Whether the objective gives what the tracker would compute again."""
+    given, margin = ((one.function, *one.arguments) for one in (objective, goal.margin))
+    return [*map(id, given)] == [*map(id, margin)]
+
+
 class _Run:
     """One run on a shrinking batch."""
 
@@ -146,6 +154,7 @@ class _Run:
         self.search, self.algorithm, self.draws = search, algorithm, draws
         self.backend = search.backend
         self.criterion = search.tracker.criterion if search.tracking else None
+        self.raises_margin = False
         self.passes = 0
         """Those of the present rows that have yet to be counted."""
 
@@ -153,15 +162,17 @@ class _Run:
         self, state: Any, objective: Objective, rows: Tensor | None, rough_steps: int
     ) -> Tensor:
         search, phases = self.search, self.algorithm.phases()
+        self.raises_margin = _is_margin(objective, search.goal)
         blank = GradientLog.blank(search.threat.origin)
-        carry = _Carry(state, search.threat, search.goal, objective, blank, None, None)
+        scale = None if search.tracker.best is None else search.tracker.best.scale.clone()
+        carry = _Carry(state, search.threat, search.goal, objective, blank, None, None, scale)
         carry = carry if rows is None else take(carry, rows)
         for index, phase in enumerate(phases):
             rough = index < rough_steps
             if 0 < index == rough_steps:
                 self._commit(carry, rows, rough=True)
                 carry = carry._replace(state=self.algorithm.forget_losses(carry.state), best=None)
-            name = self.algorithm, phase, self.criterion, self.draws
+            name = self.algorithm, phase, self.criterion, self.draws, self.raises_margin
             step = partial(self._step, phase, rough)
             carry, _ = replay_step(self.backend, name, step, carry, None, index, rough)
             self.passes += self.draws if self.algorithm.needs_gradient(phase) else 1
@@ -177,13 +188,14 @@ class _Run:
         return search.best.points.index_copy(0, rows, self.algorithm.answer(carry.state))
 
     def _step(self, phase: Hashable, rough: bool, carry: _Carry, _: None) -> tuple[_Carry, None]:
-        state, threat, goal, objective, log, best, _logits = carry
-        images, criterion = threat.images(state.points), self._criterion(rough)
+        state, threat, goal, objective, log, best, _logits, scale = carry
+        images, criterion, margin = threat.images(state.points), self._criterion(rough), None
         if self.algorithm.needs_gradient(phase):
             skip = None
             if self.search.stopping and criterion and criterion.enough is None and self.draws == 1:
-                scale = torch.zeros_like(log.largest) if best is None else best.scale
-                skip = Objective(criterion.succeeds, (goal, scale))
+                seen = scale if best is None else best.scale
+                seen = torch.zeros_like(log.largest) if seen is None else seen
+                skip = Objective(criterion.succeeds, (goal, seen))
             probe, size = pixel_probe(
                 self.backend,
                 threat.space,
@@ -196,11 +208,15 @@ class _Run:
             log = log.record(size)
         else:
             logits = self.backend.logits(images)
-            probe = Probe(logits, objective(logits).to(state.points.dtype), logits[:, :0])
+            loss = objective(logits)
+            probe = Probe(logits, loss.to(state.points.dtype), logits[:, :0])
+            margin = loss if self.raises_margin else None
         if criterion is not None:
-            best = criterion.update_best(best, state.points, probe.logits, threat, goal)
+            best = criterion.update_best(
+                best, state.points, probe.logits, threat, goal, margin=margin, scale=scale
+            )
         state = self.algorithm.step(state, probe, threat, goal, phase)
-        return _Carry(state, threat, goal, objective, log, best, probe.logits), None
+        return _Carry(state, threat, goal, objective, log, best, probe.logits, scale), None
 
     def _criterion(self, rough: bool) -> Criterion | None:
         if self.criterion is None or not rough or self.backend.rough is None:

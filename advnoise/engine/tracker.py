@@ -53,28 +53,39 @@ class Criterion:
         threat: Threat,
         goal: Goal,
         valid: Tensor | None = None,
+        margin: Tensor | None = None,
+        scale: Tensor | None = None,
     ) -> Best:
-        """Take the new points, with the model's logits for them, wherever they are better."""
-        success, merit, scale = self._judge(logits, goal, None if best is None else best.scale)
+        """Take the new points, with the model's logits for them, wherever they are better.
+
+        Pass the goal's ``margin`` for these logits if it is known and, for a first offer, the
+        ``scale`` of any earlier logits.
+        """
+        scale = scale if best is None else best.scale
+        success, merit, scale = self._judge(logits, goal, scale, margin)
         if self.enough is not None:
             merit = torch.where(success, -threat.distance(threat.snapped(points)), merit)
-        new = points, logits, success, merit
         if best is None:
-            return Best(*new, scale)
+            return Best(points, logits, success, merit, scale)
         better = torch.where(success == best.success, merit > best.merit, success)
         better = better if valid is None else better & valid
-        return Best(*(pick(better, *pair) for pair in zip(new, best[:-1], strict=True)), scale)  # type: ignore[call-arg]
+        points, logits = pick(better, points, best.points), pick(better, logits, best.logits)
+        success = success.where(better, best.success)
+        return Best(points, logits, success, merit.where(better, best.merit), scale)
 
     def decided(self, best: Best) -> Tensor:
         """The images that need no more work."""
         return best.success if self.enough is None else best.success & (-best.merit <= self.enough)
 
-    def _judge(self, logits: Tensor, goal: Goal, scale: Tensor | None) -> tuple[Tensor, ...]:
+    def _judge(
+        self, logits: Tensor, goal: Goal, scale: Tensor | None, margin: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
         size = logits.nan_to_num(0, 0, 0).abs_().amax(1)
         scale = size if scale is None else torch.maximum(size, scale)
         # NaN is never a right answer, nor the target.
         broken = torch.inf if goal.target is None else -torch.inf
-        margin = goal.margin(logits).nan_to_num(broken, torch.inf, -torch.inf)
+        margin = goal.margin(logits) if margin is None else margin
+        margin = margin.nan_to_num(broken, torch.inf, -torch.inf)
         success = margin > self.clearance(scale)
         if not self.depth:
             return success, margin, scale

@@ -50,6 +50,7 @@ STRONG = (
         ),
         "lbfgs": lambda *batch, eps, **s: ATTACKS["lbfgs"](*batch, **s),
         "square": partial(advnoise.square, steps=40),
+        "cgba": lambda *batch, eps, **s: ATTACKS["cgba"](*batch, **s),
     }
 )
 

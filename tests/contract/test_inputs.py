@@ -81,7 +81,7 @@ def test_declared_bounds_give_the_same_attack(call, problem):
     assert agreement(result / 255 if result.ndim >= 3 else result, expected, 1e-3) > 0.95
 
 
-@over(ATTACKS | WALKERS, "lbfgs")
+@over(ATTACKS | WALKERS, "lbfgs", "cgba")
 @pytest.mark.parametrize(
     ("eps", "message"), [(8, "8/255"), (-0.1, "zero or more"), (np.nan, "zero or more")]
 )
@@ -190,13 +190,13 @@ def test_bad_labels_are_named(call, spoil, message, problem):
         call(model, images, spoil(labels))
 
 
-@over(ATTACKS | WALKERS, "targeted_bim", "apgd-t", "DeepFoolNoise")
+@over(ATTACKS | WALKERS, "targeted_bim", "apgd-t", "DeepFoolNoise", "rays")
 def test_a_target_out_of_range_is_named(call, problem):
     with pytest.raises(ValueError, match="target holds 10, out of range"):
         call(*problem, target=10)
 
 
-@over(ATTACKS, "targeted_bim", "apgd-t")
+@over(ATTACKS, "targeted_bim", "apgd-t", "rays")
 def test_one_int_is_the_target_for_all(call, problem):
     assert torch.equal(call(*problem, target=3, seed=0), call(*problem, target=[3] * 12, seed=0))
 

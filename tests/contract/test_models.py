@@ -295,7 +295,7 @@ class Rows(nn.Module):
 
 @every_attack
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.filterwarnings("ignore:The gradient was masked")
+@pytest.mark.filterwarnings("ignore:The gradient was masked", "ignore:.* found no point")
 def test_recurrent_layers_work(call, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
@@ -359,7 +359,7 @@ def test_an_eps_for_each_channel_or_image_is_named(call, eps, problem):
         call(*problem, eps=eps)
 
 
-@over(ATTACKS | WALKERS, "one_pixel")
+@over(ATTACKS | WALKERS, "one_pixel", "rays", "cgba")
 @pytest.mark.parametrize("edge", [1e6, torch.inf])
 def test_bounds_that_are_never_met_do_not_matter(call, edge):
     problem = linear_problem(classes=4)

@@ -146,3 +146,14 @@ def test_a_function_attacks_every_image_that_is_still_in_the_top_five():
 
     expected = advnoise.metrics.topk_error(model(attack(model, images, labels)), labels, 5)
     assert advnoise.evaluate(model, [(images, labels)], attack).error[5] == expected > 0.3
+
+
+def test_a_run_keeps_no_success_that_the_tracker_would_refuse():
+    """The clean logits are by far the largest, so they alone set the margin that a success needs."""
+
+    def model(rows):
+        lead = (rows - 0.6) / 100
+        return torch.cat([0 * lead, lead], 1) - 1000 * (rows == 0.5) * torch.tensor([0, 0.05])
+
+    result = advnoise.RayS(budget=200).run(model, torch.full((1, 1), 0.5), [0])
+    assert result.success.all() and 0.2 <= result.distance < 0.25

@@ -11,48 +11,84 @@ from advnoise.attacks.black_box.base import BlackBoxAttack
 from advnoise.attacks.black_box.candidates import open_rows, score_candidates
 from advnoise.engine.search import Search
 from advnoise.threat.losses import log_odds
+from advnoise.threat.norms import NORMS, NormName
 from advnoise.threat.pixels import check_planar
-from advnoise.threat.threat import Threat
+from advnoise.threat.threat import Threat, check_eps
 
 _GENERATIONS, _POPULATION = 100, 400  # the paper's
 _LEAST_POPULATION = 4  # a parent and three others
 _LEAST_GENERATIONS = 10  # ours: a small budget shrinks the default population to leave this many
 
 
+class _ImpliedNorm(str):
+    """A norm that the user did not state."""
+
+
+class _ImpliedEps(float):
+    """An eps that follows from the other settings."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class OnePixel(BlackBoxAttack):
-    """The one-pixel attack (Su et al., 2019). It needs the model's scores alone.
+    """The one-pixel attack (`Su et al., 2019 <https://arxiv.org/abs/1710.08864>`_), under L0. It
+    needs the model's scores alone.
 
-    ``eps`` is optional, and limits how far each of the pixels moves.
+    A candidate holds the places and colours of a few pixels. Each generation breeds children
+    ``a + (b - c) / 2``, which replace their parents if they raise the cross-entropy.
 
     Args:
-        pixels: How many pixels to repaint.
+        eps: How many pixels to repaint: by default one. Under ``norm="linf"``, how far each may move.
+        norm: ``"l0"`` or ``"linf"``. By default L0, unless ``eps`` is a fraction such as 0.1, which
+            can only be a distance. It must be given where ``eps`` could be either, as 8 could with
+            ``bounds=(0, 255)``.
+        pixels: How many pixels to repaint, under either norm.
         steps: The number of generations after the first: by default 100, or what ``budget`` allows.
         population: Candidates per image, which are scored in large batches: by default 400, or
             fewer if ``budget`` is small. A generation costs one query more than this.
         budget: The most queries for one image, in place of ``steps``.
 
     Example:
-        >>> attack = advnoise.OnePixel(pixels=3, steps=5, population=20)
-        >>> changed = (attack(model, images, labels) != images).any(1)
-        >>> bool(changed.flatten(1).sum(1).max() <= 3)
+        >>> attack = advnoise.OnePixel(eps=3, steps=5, population=20)
+        >>> bool(attack.run(model, images, labels).distance.max() <= 3)
         True
     """
 
     eps: float = torch.inf
-    pixels: int = 1
+    norm: NormName = None  # type: ignore[assignment]
+    pixels: int | None = None
     steps: int | None = None
     population: int | None = None
 
-    norms: ClassVar[tuple[str, ...]] = ("linf",)
+    norms: ClassVar[tuple[str, ...]] = ("l0", "linf")
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         check_count("pixels", self.pixels)
+        self._settle_norm()
+        super().__post_init__()
         self.check_steps(self.steps)
         check_count("population", self.population, least=_LEAST_POPULATION)
         check_count("budget", self.budget, least=self.reserved + self._members + 1)
         self.space.check_finite(self.name)
+
+    def _settle_norm(self) -> None:
+        check_eps(self.eps, NORMS["l2"], self.space)  # that it is a number, in any norm
+        norm, eps = self.norm, self.eps
+        stated = not isinstance(eps, _ImpliedEps) and eps < torch.inf
+        if norm is None or isinstance(norm, _ImpliedNorm):
+            could_be_distance = stated and eps < self.space.width
+            # A copy with another eps, as evaluate makes, must not change its norm.
+            if could_be_distance and eps and (norm or eps == int(eps)):
+                raise ValueError(
+                    f"Say what eps={eps:g} means to OnePixel: norm='l0' for a number of pixels, or "
+                    "norm='linf' for how far each may move."
+                )
+            norm = norm or ("linf" if could_be_distance else _ImpliedNorm("l0"))  # type: ignore[assignment]
+        if not stated:
+            eps = _ImpliedEps((self.pixels or 1) if norm == "l0" else torch.inf)
+        elif norm == "l0" and self.pixels and eps not in (0, self.pixels):
+            raise ValueError("Under L0, eps and pixels both set the number of pixels. Give one.")
+        object.__setattr__(self, "norm", norm)
+        object.__setattr__(self, "eps", eps)
 
     @property
     def _members(self) -> int:
@@ -68,8 +104,11 @@ class OnePixel(BlackBoxAttack):
     def perturb(self, search: Search) -> Tensor:
         origin = search.threat.origin
         check_planar(origin, self.name)
+        pixels = self.pixels or 1
+        if search.threat.sparse:  # a composition or a curve may have changed eps
+            pixels = max(round(min(search.threat.eps, origin.shape[2:].numel())), 1)
         # A candidate has (row, column, colours...) for each pixel, all scaled to [0, 1].
-        genes = origin.new_empty(len(origin), self._members, self.pixels, 2 + origin.shape[1])
+        genes = origin.new_empty(len(origin), self._members, pixels, 2 + origin.shape[1])
         genes.normal_(0.5, 0.5).clamp_(0, 1)[..., :2].uniform_()
         points, fitness = origin, torch.full_like(genes[..., 0, 0], -torch.inf)
         if search.stopping:
@@ -115,4 +154,4 @@ def _paint(threat: Threat, genes: Tensor) -> Tensor:
     images = torch.arange(count, device=genes.device)[:, None]
     points = threat.origin.clone()
     points[images, :, rows, columns] = threat.space.bounds[0] + threat.space.width * genes[..., 2:]
-    return threat.project(points)
+    return threat.clip(points) if threat.sparse else threat.project(points)

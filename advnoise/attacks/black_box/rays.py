@@ -17,6 +17,7 @@ from advnoise.threat.threat import Threat
 # share, within these limits.
 _RESOLUTION, _FINEST, _COARSEST = 0.5, 1e-4, 0.05
 _ROUNDING = 1.01  # so that a gap of one stride counts as closed
+_GOLDEN = 0.618034  # its multiples spread most evenly over [0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +89,7 @@ class RaySteps(Algorithm[RayState]):
         radius = zero + threat.space.width
         # The first direction is on trial as an empty block, before the whole image.
         return RayState(
-            _along(threat, signs, radius),
+            _along(threat, signs, places, radius),
             signs,
             places,
             count,
@@ -130,7 +131,7 @@ class RaySteps(Algorithm[RayState]):
             torch.where(moves_on, next_size, size),
         )
         stride = stride.masked_fill(moves_on, 0)
-        points = _along(threat, signs, radius)
+        points = _along(threat, signs, places, radius)
         return RayState(points, signs, places, count, start, size, radius, low, high, stride)
 
 
@@ -139,6 +140,9 @@ def _flip(signs: Tensor, places: Tensor, start: Tensor, size: Tensor) -> Tensor:
     return (places - (start + half)).abs_().sub_(half).sign_().mul_(signs)
 
 
-def _along(threat: Threat, signs: Tensor, radius: Tensor) -> Tensor:
+def _along(threat: Threat, signs: Tensor, places: Tensor, radius: Tensor) -> Tensor:
+    if threat.eight_bit:
+        # Dither, so that values cross a level one by one and a flip's gain still shows.
+        radius = radius + ((places * _GOLDEN).frac() - 0.5) * (threat.space.width / 255)
     points = threat.origin.flatten(1).addcmul(signs, radius)
     return points.clamp_(*threat.space.bounds).view(threat.origin.shape)

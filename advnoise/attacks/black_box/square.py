@@ -3,23 +3,30 @@
 import math
 from bisect import bisect_left
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import product
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
+from advnoise._helpers.torch_private import holds_data
 from advnoise.attacks.black_box.base import BlackBoxAttack
 from advnoise.attacks.black_box.planes import planar
 from advnoise.backends.network import Probe
 from advnoise.engine.runner import Algorithm, run
 from advnoise.engine.search import Search
 from advnoise.threat.goal import Goal
-from advnoise.threat.norms import NORMS, magnitude, pick, random_signs, unit
+from advnoise.threat.norms import NORMS, pick, random_signs, unit
+from advnoise.threat.pixels import on_device
 from advnoise.threat.threat import Threat
 
 # The square's area halves at each of these ten-thousandths of the run.
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 _STEPS = 5000  # AutoAttack's
+_LEAST_L2_PIXELS = 16  # ours: a smaller window would hold too little to move
+_NO_PATCH = 1e-12  # ours: the length under which a bump has cancelled what was there
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +77,8 @@ class SquareState(NamedTuple):
     points: Tensor
     kept: Tensor
     score: Tensor
+    prepared: tuple[Tensor, ...]
+    """What the moves of this norm need in every step."""
 
 
 @dataclass(frozen=True)
@@ -79,9 +88,12 @@ class SquareSteps(Algorithm[SquareState]):
     areas: list[float] = field(compare=False)
 
     def init(self, threat: Threat, start: Tensor | None) -> SquareState:
+        moves, origin = _MOVES[threat.norm], threat.origin
         if start is None:
-            start = _place(threat, _MOVES[threat.norm].first(planar(threat.origin), threat.eps))
-        return SquareState(start, start, start.new_full((len(start),), -torch.inf))
+            change = moves.first(planar(origin), threat.eps)
+            start = threat.project(origin + change.reshape(origin.shape))
+        score = start.new_full((len(start),), -torch.inf)
+        return SquareState(start, start, score, moves.prepare(threat))
 
     def phases(self) -> list[float | None]:
         """The area of the square to try next."""
@@ -96,16 +108,11 @@ class SquareSteps(Algorithm[SquareState]):
         # Accepting ties lets the search cross the plateaus of a quantised model.
         points = kept = pick(probe.loss >= state.score, state.points, state.kept)
         if phase is not None:
-            change = _MOVES[threat.norm].next(planar(kept - threat.origin), phase, threat.eps)
-            points = _place(threat, change)
-        return SquareState(points, kept, torch.fmax(state.score, probe.loss))
+            points = _MOVES[threat.norm].next(kept, state.prepared, phase, threat)
+        return SquareState(points, kept, torch.fmax(state.score, probe.loss), state.prepared)
 
     def answer(self, state: SquareState) -> Tensor:
         return state.kept
-
-
-def _place(threat: Threat, change: Tensor) -> Tensor:
-    return threat.project(threat.origin + change.reshape(threat.origin.shape))
 
 
 class _SignMoves:
@@ -114,12 +121,19 @@ class _SignMoves:
     def first(self, like: Tensor, eps: float) -> Tensor:
         return eps * random_signs(like, *like.shape[:2], 1, like.shape[3]).expand_as(like)
 
-    def next(self, change: Tensor, area: float, eps: float) -> Tensor:
-        inside = _Window(change, area).inside
-        signs = random_signs(change, *change.shape[:2], 1, 1)
+    def prepare(self, threat: Threat) -> tuple[Tensor, ...]:
+        """The highest and the lowest value that each may take."""
+        ends = (threat.project(threat.origin + move) for move in (threat.eps, -threat.eps))
+        return tuple(planar(end).flatten(2) for end in ends)
+
+    def next(self, kept: Tensor, ends: tuple[Tensor, ...], area: float, threat: Threat) -> Tensor:
+        planes = planar(kept)
+        window, values = _window(planes, *_sides(planes, area)), planes.flatten(2)
+        high, low, old = (one.gather(2, window) for one in (*ends, values))
+        up = torch.randint(2, (*planes.shape[:2], 1), dtype=torch.bool, device=kept.device)
         # A square that holds these signs already would waste its query.
-        idle = ((change * signs >= 0) | ~inside).flatten(1).all(1)
-        return torch.where(inside, eps * pick(idle, -signs, signs), change)
+        idle = (torch.where(up, high, low) == old).all((1, 2), keepdim=True)
+        return values.scatter(2, window, torch.where(up ^ idle, high, low)).view(kept.shape)
 
 
 class _MassMoves:
@@ -128,21 +142,34 @@ class _MassMoves:
     def first(self, like: Tensor, eps: float) -> Tensor:
         height, width = (max(side // 5, 1) for side in like.shape[2:])
         rows, columns = -(-like.shape[2] // height), -(-like.shape[3] // width)
-        down = torch.arange(height, device=like.device).view(-1, 1)
-        across = torch.arange(width, device=like.device)
-        tiles = _bumps(down, across, height, width).to(like.dtype)
-        change = torch.kron(random_signs(like, *like.shape[:2], rows, columns), tiles[None, None])
+        tiles = _bumps(like, height, width)[0].view(1, 1, height, width)
+        change = torch.kron(random_signs(like, *like.shape[:2], rows, columns), tiles)
         return eps * unit(change[:, :, : like.shape[2], : like.shape[3]], 2)
 
-    def next(self, change: Tensor, area: float, eps: float) -> Tensor:
-        area = max(area, 16 / change.shape[2:].numel())  # less would hold too little to move
-        filled, emptied = _Window(change, area), _Window(change, area)
-        bumps = _unit_planes(filled.bumps()) * random_signs(change, *change.shape[:2], 1, 1)
-        patch = _unit_planes(bumps + _unit_planes(change * filled.inside))
-        both = filled.inside | emptied.inside
-        unused = (eps**2 - magnitude(change, 2).square()).clamp_min(0) / change.shape[1]
-        mass = (change * both).square().sum((2, 3), keepdim=True) + unused
-        return change * ~both + patch * mass.sqrt()
+    def prepare(self, threat: Threat) -> tuple[Tensor, ...]:
+        return ()
+
+    def next(self, kept: Tensor, _: tuple[Tensor, ...], area: float, threat: Threat) -> Tensor:
+        planes = planar(kept - threat.origin)
+        count, channels = planes.shape[:2]
+        sides = _sides(planes, max(area, _LEAST_L2_PIXELS / planes.shape[2:].numel()))
+        filled, emptied = _window(planes, *sides), _window(planes, *sides)
+        change = planes.flatten(2)
+        unused = threat.eps**2 - vector_norm(change, dim=(1, 2), keepdim=True).square_()
+        old = change.gather(2, filled)
+        size = vector_norm(old, dim=2, keepdim=True)
+        freed = vector_norm(change.scatter_(2, filled, 0).gather(2, emptied), dim=2, keepdim=True)
+        # Rounding may leave less than nothing unused, which is then taken back.
+        mass = unused.add(freed.square_(), alpha=channels).div_(channels).addcmul_(size, size)
+
+        bumps = _bumps(kept, *sides)[torch.randint(2, (count, 1), device=kept.device)]
+        tiny = torch.finfo(kept.dtype).tiny
+        patch = old.div_(size.clamp_min(tiny)).addcmul_(bumps, random_signs(old, *size.shape))
+        patch *= mass.clamp_min_(0).sqrt_() / vector_norm(patch, dim=2, keepdim=True).clamp_min(
+            _NO_PATCH
+        )
+        change.scatter_(2, emptied, 0).scatter_(2, filled, patch)
+        return threat.clip(change.view(kept.shape).add_(threat.origin))
 
 
 _MOVES: dict[object, _SignMoves | _MassMoves] = {
@@ -151,35 +178,48 @@ _MOVES: dict[object, _SignMoves | _MassMoves] = {
 }
 
 
-class _Window:
-    """A randomly placed square for each image, or a stretch if the image is too narrow for one."""
-
-    def __init__(self, like: Tensor, area: float) -> None:
-        count, _, rows, columns = like.shape
-        pixels, device = area * rows * columns, like.device
-        self.height = min(max(round(math.sqrt(pixels)), 1), rows)
-        self.width = min(max(round(pixels / rows), self.height), columns)
-        top = torch.randint(rows - self.height + 1, (count, 1, 1, 1), device=device)
-        left = torch.randint(columns - self.width + 1, (count, 1, 1, 1), device=device)
-        self.down = down = torch.arange(rows, device=device).view(-1, 1) - top
-        self.across = across = torch.arange(columns, device=device) - left
-        self.inside = ((down >= 0) & (down < self.height)) & ((across >= 0) & (across < self.width))
-
-    def bumps(self) -> Tensor:
-        upright = _bumps(self.down, self.across, self.height, self.width)
-        sideways = _bumps(self.across, self.down, self.width, self.height)
-        return pick(random_signs(upright, len(upright)) > 0, upright, sideways) * self.inside
+def _sides(planes: Tensor, area: float) -> tuple[int, int]:
+    """Those of a square of this area, or of a stretch if the image is too narrow for one."""
+    rows, columns = planes.shape[2:]
+    pixels = area * rows * columns
+    height = min(max(round(math.sqrt(pixels)), 1), rows)
+    return height, min(max(round(pixels / rows), height), columns)
 
 
-def _unit_planes(planes: Tensor) -> Tensor:
-    return unit(planes.flatten(0, 1), 2).view_as(planes)
+def _window(planes: Tensor, height: int, width: int) -> Tensor:
+    """The places in the flattened planes of a random window for each image: (N, C, its pixels)."""
+    (count, channels, rows, columns), device = planes.shape, planes.device
+    top = torch.randint(rows - height + 1, (count, 1, 1), device=device)
+    left = torch.randint(columns - width + 1, (count, 1, 1), device=device)
+    offsets = _constant(_offsets(height, width, columns), torch.long, planes)
+    return (left.add_(top, alpha=columns) + offsets).expand(-1, channels, -1)
 
 
-def _bumps(down: Tensor, across: Tensor, height: int, width: int) -> Tensor:
-    """A peak in the upper half of a window, and a trough in the lower half."""
+@cache
+def _offsets(height: int, width: int, columns: int) -> tuple[int, ...]:
+    return tuple(down * columns + across for down in range(height) for across in range(width))
+
+
+def _bumps(like: Tensor, height: int, width: int) -> Tensor:
+    """A flattened window of length one with a peak above a trough, and one with them side by side."""
+    return _constant(_bump_values(height, width), like.dtype, like).view(2, -1)
+
+
+@cache
+def _bump_values(height: int, width: int) -> tuple[float, ...]:
+    places = list(product(range(height), range(width)))
+    upright = [_bump(down, across, height, width) for down, across in places]
+    sideways = [_bump(across, down, width, height) for down, across in places]
+    lengths = math.hypot(*upright), math.hypot(*sideways)
+    return *(one / lengths[0] for one in upright), *(one / lengths[1] for one in sideways)
+
+
+def _bump(down: int, across: int, height: int, width: int) -> float:
     half = height // 2
-    upper = down < half
-    middle = torch.where(upper, half // 2, (half + height) // 2)
-    ring = torch.maximum((down - middle).abs(), (across - width // 2).abs())
-    profile = 1 / (ring + 1)  # flatter than the paper's, which loses more to clipping
-    return torch.where(upper, profile, -profile)
+    sign, middle = (1, half // 2) if down < half else (-1, (half + height) // 2)
+    ring = max(abs(down - middle), abs(across - width // 2))
+    return sign / (ring + 1)  # flatter than the paper's, which loses more to clipping
+
+
+def _constant(values: tuple[float, ...], dtype: torch.dtype, like: Tensor) -> Tensor:
+    return (on_device if holds_data(like) else on_device.__wrapped__)(values, dtype, like.device)
