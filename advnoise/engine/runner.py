@@ -79,6 +79,8 @@ class _Carry(NamedTuple):
     best: Best | None
     """The best points of this run, which the tracker has yet to see."""
     logits: Tensor | None
+    scale: Tensor | None
+    """The tracker's. By a smaller one, a run could keep a success that the tracker then refuses."""
 
 
 def run(
@@ -139,6 +141,12 @@ def replay_step(
     return backend.graphs.run((name, backend.route_name(rough)), step, carry, inputs)
 
 
+def _is_margin(objective: Objective, goal: Goal) -> bool:
+    """Whether the objective gives what the tracker would compute again."""
+    given, margin = ((one.function, *one.arguments) for one in (objective, goal.margin))
+    return [*map(id, given)] == [*map(id, margin)]
+
+
 class _Run:
     """One run on a shrinking batch."""
 
@@ -146,26 +154,33 @@ class _Run:
         self.search, self.algorithm, self.draws = search, algorithm, draws
         self.backend = search.backend
         self.criterion = search.tracker.criterion if search.tracking else None
+        self.raises_margin = False
+        self.passes = 0
+        """Those of the present rows that have yet to be counted."""
 
     def all_steps(
         self, state: Any, objective: Objective, rows: Tensor | None, rough_steps: int
     ) -> Tensor:
         search, phases = self.search, self.algorithm.phases()
+        self.raises_margin = _is_margin(objective, search.goal)
         blank = GradientLog.blank(search.threat.origin)
-        carry = _Carry(state, search.threat, search.goal, objective, blank, None, None)
+        scale = None if search.tracker.best is None else search.tracker.best.scale.clone()
+        carry = _Carry(state, search.threat, search.goal, objective, blank, None, None, scale)
         carry = carry if rows is None else take(carry, rows)
         for index, phase in enumerate(phases):
             rough = index < rough_steps
             if 0 < index == rough_steps:
                 self._commit(carry, rows, rough=True)
                 carry = carry._replace(state=self.algorithm.forget_losses(carry.state), best=None)
-            name = self.algorithm, phase, self.criterion, self.draws
+            name = self.algorithm, phase, self.criterion, self.draws, self.raises_margin
             step = partial(self._step, phase, rough)
             carry, _ = replay_step(self.backend, name, step, carry, None, index, rough)
+            self.passes += self.draws if self.algorithm.needs_gradient(phase) else 1
             if search.stopping and self._looks(carry, index + 1):
                 carry, rows = self._drop_decided(carry, rows, rough)
                 if not len(carry.threat.origin):
                     return search.best.points
+        self._count(rows)
         self._commit(carry, rows, rough_steps == len(phases))
         if rows is None:
             search.last_logits = carry.logits
@@ -173,13 +188,14 @@ class _Run:
         return search.best.points.index_copy(0, rows, self.algorithm.answer(carry.state))
 
     def _step(self, phase: Hashable, rough: bool, carry: _Carry, _: None) -> tuple[_Carry, None]:
-        state, threat, goal, objective, log, best, _logits = carry
-        images, criterion = threat.images(state.points), self._criterion(rough)
+        state, threat, goal, objective, log, best, _logits, scale = carry
+        images, criterion, margin = threat.images(state.points), self._criterion(rough), None
         if self.algorithm.needs_gradient(phase):
             skip = None
             if self.search.stopping and criterion and criterion.enough is None and self.draws == 1:
-                scale = torch.zeros_like(log.largest) if best is None else best.scale
-                skip = Objective(criterion.succeeds, (goal, scale))
+                seen = scale if best is None else best.scale
+                seen = torch.zeros_like(log.largest) if seen is None else seen
+                skip = Objective(criterion.succeeds, (goal, seen))
             probe, size = pixel_probe(
                 self.backend,
                 threat.space,
@@ -192,11 +208,15 @@ class _Run:
             log = log.record(size)
         else:
             logits = self.backend.logits(images)
-            probe = Probe(logits, objective(logits).to(state.points.dtype), logits[:, :0])
+            loss = objective(logits)
+            probe = Probe(logits, loss.to(state.points.dtype), logits[:, :0])
+            margin = loss if self.raises_margin else None
         if criterion is not None:
-            best = criterion.update_best(best, state.points, probe.logits, threat, goal)
+            best = criterion.update_best(
+                best, state.points, probe.logits, threat, goal, margin=margin, scale=scale
+            )
         state = self.algorithm.step(state, probe, threat, goal, phase)
-        return _Carry(state, threat, goal, objective, log, best, probe.logits), None
+        return _Carry(state, threat, goal, objective, log, best, probe.logits, scale), None
 
     def _criterion(self, rough: bool) -> Criterion | None:
         if self.criterion is None or not rough or self.backend.rough is None:
@@ -207,7 +227,7 @@ class _Run:
     def _looks(self, carry: _Carry, steps: int) -> bool:
         """Whether to look for decided images now. Most fall in the first few steps."""
         origin = carry.threat.origin
-        free = origin.is_cpu and self.backend.graphs is None
+        free = self.backend.network.is_function or (origin.is_cpu and not self.backend.graphs)
         early = steps & (steps - 1) == 0
         return (
             free
@@ -226,6 +246,7 @@ class _Run:
         # With graphs, a batch moves between a few sizes, and decided images fill it up.
         if (min(standard_size(left), count) if self.backend.graphs else left) == count:
             return carry, rows
+        self._count(rows)
         if self.search.tracker.best is None and not rough:
             self._commit(carry, rows, rough)
         rows = torch.arange(count, device=decided.device) if rows is None else rows
@@ -241,10 +262,16 @@ class _Run:
         staying = confirmed.to(torch.uint8).argsort(stable=True)[:size]
         return take(carry._replace(best=best), staying), rows[staying]
 
+    def _count(self, rows: Tensor | None) -> None:
+        self.search.queries.add(rows, self.passes)
+        self.passes = 0
+
     def _commit(self, carry: _Carry, rows: Tensor | None, rough: bool) -> None:
         """Hand over what the run has found. The model confirms what rough passes showed."""
         self.search.gradients = self.search.gradients.merge(carry.log, rows)
         if carry.best is not None:
             points, logits = carry.best[:2]
-            logits = self.backend.logits(carry.threat.images(points)) if rough else logits
+            if rough:
+                logits = self.backend.logits(carry.threat.images(points))
+                self.search.queries.add(rows)
             self.search.commit(points, logits, rows)
