@@ -25,6 +25,8 @@ class Goal:
     labels: Tensor
     target: Tensor | None = None
     k: int = 1
+    confidence: float = 0
+    """How far past the decision boundary, in logits, the :attr:`margin` is zero."""
 
     @property
     def classes(self) -> Tensor:
@@ -39,7 +41,7 @@ class Goal:
     @property
     def margin(self) -> Objective:
         """From logits to how far past the decision boundary each image is."""
-        return self.by_rows(losses.margin)
+        return Objective(_margin, (self,))
 
     def objective(self, loss: losses.LossName | losses.Loss) -> AnyObjective:
         """Turn a loss of ``(logits, classes)`` into what an attack should raise."""
@@ -89,6 +91,11 @@ def automatic_target(name: str, logits: Tensor, labels: Tensor) -> Tensor:
     preference = torch.rand_like(logits) if name == "random" else -logits.nan_to_num()
     preference = preference.masked_fill(logits.isneginf(), -torch.inf)
     return losses.other_logits(preference, labels).argmax(1)
+
+
+def _margin(logits: Tensor, goal: Goal) -> Tensor:
+    margin = _signed(logits, goal, losses.margin)
+    return margin - goal.confidence if goal.confidence else margin
 
 
 def _signed(logits: Tensor, goal: Goal, loss: losses.Loss) -> Tensor:

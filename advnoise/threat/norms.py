@@ -44,20 +44,27 @@ def unit(vectors: Tensor, order: float) -> Tensor:
     return vectors / magnitude(vectors, order).clamp_min(tiny)
 
 
-def per_pixel(values: Tensor) -> Tensor:
-    """The sum over each pixel's channels, shaped to broadcast against the batch.
+def channels(batch: Tensor) -> int:
+    """The values in a pixel: axis 1 of images and videos. With fewer axes, each value is one."""
+    return batch.shape[1] if batch.ndim >= 4 else 1
 
-    Images and videos have their channels on axis 1. With fewer axes, each value is a pixel.
-    """
-    return values.sum(1, keepdim=True) if values.ndim >= 4 and values.shape[1] > 1 else values
+
+def per_pixel(values: Tensor) -> Tensor:
+    """The sum over each pixel's channels, shaped to broadcast against the batch."""
+    return values.sum(1, keepdim=True) if channels(values) > 1 else values
+
+
+def whole_pixels(radius: float, pixels: int) -> int:
+    """How many of an image's pixels an L0 radius allows."""
+    return int(min(radius * (1 + _WHOLE_ROUNDING), pixels))
 
 
 def top_pixels(scores: Tensor, count: float | Tensor) -> Tensor:
     """Whether each score is among the ``count`` highest of its image. A fraction rounds down."""
-    flat, count = scores.flatten(1), count * (1 + _WHOLE_ROUNDING)
+    flat = scores.flatten(1)
     chosen = torch.zeros_like(flat, dtype=torch.bool)
     if not isinstance(count, Tensor):
-        highest = flat.topk(int(min(count, flat.shape[1])), sorted=False).indices
+        highest = flat.topk(whole_pixels(count, flat.shape[1]), sorted=False).indices
         return chosen.scatter_(1, highest, True).view(scores.shape)
     within = torch.arange(1, flat.shape[1] + 1, device=flat.device) <= count.view(-1, 1)
     return chosen.scatter_(1, flat.argsort(descending=True), within).view(scores.shape)
@@ -151,7 +158,7 @@ class L1(Norm):
 
 
 class L0(Norm):
-    """Counts the pixels that change in any channel, however far. See :func:`per_pixel`.
+    """Counts the pixels that change in any channel, however far. See :func:`channels`.
 
     It does not scale, so where a length is needed, a change of size one moves one pixel by up to
     one in each channel.
@@ -160,7 +167,7 @@ class L0(Norm):
     order = 0
 
     def size(self, change: Tensor) -> Tensor:
-        return per_pixel(change.abs()).bool().flatten(1).sum(1).to(change.dtype)
+        return per_pixel(change.abs()).ne_(0).flatten(1).sum(1)
 
     def dual_size(self, gradient: Tensor) -> Tensor:
         return per_pixel(gradient.abs()).flatten(1).amax(1)

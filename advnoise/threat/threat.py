@@ -53,7 +53,9 @@ class Threat:
     def usable(self, gradient: Tensor, points: Tensor) -> Tensor:
         """The gradient without the parts that are masked or push a pixel against its bound."""
         low, high = self.space.bounds
-        return self.masked(gradient) * torch.where(gradient > 0, points < high, points > low)
+        # On a CPU, torch.where on so irregular a mask takes several times as long.
+        gradient, up, down = self.masked(gradient), (high - points).gt_(0), (points - low).gt_(0)
+        return gradient.clamp_min(0).mul_(up).addcmul_(gradient.clamp_max(0), down)
 
     def direction(self, gradient: Tensor) -> Tensor:
         """The gradient as a step of size one."""

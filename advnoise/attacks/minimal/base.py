@@ -1,8 +1,9 @@
 """What the attacks that look for the smallest change have in common."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from advnoise.backends.network import Probe
 from advnoise.engine.runner import Algorithm, run
 from advnoise.engine.search import Search
 from advnoise.threat.goal import Goal
-from advnoise.threat.norms import NormName, pick
+from advnoise.threat.norms import NormName, per_pixel, pick, top_pixels
 from advnoise.threat.threat import Threat
 
 
@@ -22,7 +23,8 @@ class MinimalAttack(Attack):
     """An attack that seeks the smallest change. ``eps`` is optional, and caps the result.
 
     Args:
-        refine: Forward passes spent at the end on bisecting between the original and the result.
+        refine: Forward passes spent at the end on bisecting between the original and the result
+            or, under L0, on putting changed pixels back.
     """
 
     eps: float = torch.inf
@@ -39,20 +41,41 @@ class MinimalAttack(Attack):
     def approach(self, search: Search) -> Tensor:
         """The algorithm, on an unbounded search that ranks by norm. It gives its last points."""
 
+    def aim(self, goal: Goal) -> Goal:
+        """The goal that :meth:`approach` is to reach."""
+        return goal
+
     def perturb(self, search: Search) -> Tensor:
-        _, rows = search.clean_logits, search.open_rows()
-        if rows is not None and not len(rows):
-            return search.best.points
-        enough = search.threat.eps if search.stopping else 0
-        nearest = search.branch(rows, eps=torch.inf, stop_early=True, enough=enough)
-        last = nearest.best.points if nearest.done else self.approach(nearest)
-        if self.refine and nearest.best.success.any():
-            bisection = Bisection(self.refine)
-            start = bisection.init(nearest.threat, nearest.best.points, clearance(nearest))
-            run(nearest, bisection, start, nearest.goal.margin, wanted=nearest.best.success)
-        search.merge(nearest, rows)
-        points = pick(nearest.best.success, nearest.best.points, last)
-        return points if rows is None else search.best.points.index_copy(0, rows, points)
+        return run_minimal(
+            search, lambda nearest, _: self.approach(nearest), self.refine, self.aim(search.goal)
+        )
+
+
+def run_minimal(
+    search: Search,
+    approach: Callable[[Search, Tensor | slice], Tensor],
+    refine: int,
+    goal: Goal | None = None,
+) -> Tensor:
+    """Run ``approach(branch, rows)`` on an unbounded branch of the open images, and refine it.
+
+    This gives each image's smallest success or else its last point, which may lie outside ``eps``.
+    """
+    _, rows = search.clean_logits, search.open_rows()
+    if rows is not None and not len(rows):
+        return search.best.points
+    least = 1 if search.threat.sparse else 0  # no change is smaller than one pixel
+    enough = search.threat.eps if search.stopping else least
+    nearest = search.branch(rows, eps=torch.inf, goal=goal, stop_early=True, enough=enough)
+    index = slice(None) if rows is None else rows
+    last = nearest.best.points if nearest.done else approach(nearest, index)
+    if refine and nearest.best.success.any():
+        steps: Any = Pruning(refine) if search.threat.sparse else Bisection(refine)
+        start = steps.init(nearest.threat, nearest.best.points, clearance(nearest))
+        run(nearest, steps, start, nearest.goal.margin, wanted=nearest.best.success)
+    search.merge(nearest, rows)
+    points = pick(nearest.best.success, nearest.best.points, last)
+    return points if rows is None else search.best.points.index_copy(0, rows, points)
 
 
 def clearance(search: Search) -> Tensor:
@@ -92,3 +115,41 @@ class Bisection(Algorithm[BisectionState]):
         inside = pick(crossed, state.inside, state.points)
         beyond = pick(crossed, state.points, state.beyond)
         return BisectionState((inside + beyond) / 2, inside, beyond, state.clearance)
+
+
+class PruningState(NamedTuple):
+    points: Tensor
+    beyond: Tensor
+    untried: Tensor
+    """For each changed pixel that has yet to be tried, the inverse of how far it has moved."""
+    clearance: Tensor
+
+
+@dataclass(frozen=True)
+class Pruning(Algorithm[PruningState]):
+    """Puts changed pixels back one at a time, the faintest first, wherever the goal stays met."""
+
+    steps: int
+
+    def init(self, threat: Threat, beyond: Tensor, clearance: Tensor) -> PruningState:
+        untried = per_pixel((beyond - threat.origin).abs()).reciprocal().nan_to_num(posinf=0)
+        return self._restoring_one(threat, beyond.clone(), untried, clearance)
+
+    def phases(self) -> list[None]:
+        return [None] * self.steps
+
+    def needs_gradient(self, phase: None) -> bool:
+        return False
+
+    def step(
+        self, state: PruningState, probe: Probe, threat: Threat, goal: Goal, phase: None
+    ) -> PruningState:
+        beyond = pick(probe.loss > state.clearance, state.points, state.beyond)
+        return self._restoring_one(threat, beyond, state.untried, state.clearance)
+
+    def _restoring_one(
+        self, threat: Threat, beyond: Tensor, untried: Tensor, clearance: Tensor
+    ) -> PruningState:
+        pixel = top_pixels(untried, 1)
+        points = torch.where(pixel, threat.origin, beyond)
+        return PruningState(points, beyond, untried.masked_fill(pixel, 0), clearance)
