@@ -9,6 +9,7 @@ from torch import Tensor
 
 from advnoise._helpers.settings import check_choice, check_count
 from advnoise.attacks.base import Attack
+from advnoise.attacks.gradient.apgd_l1 import run_apgd_l1
 from advnoise.backends.network import Probe
 from advnoise.engine.runner import Algorithm, run
 from advnoise.engine.search import Search
@@ -27,7 +28,19 @@ _FIRST_WINDOW, _WINDOW_DECREASE, _SHORTEST_WINDOW = 0.22, 0.03, 0.06
 
 @dataclass(frozen=True, kw_only=True)
 class APGD(Attack):
-    """Auto-PGD (Croce and Hein, 2020), under L-infinity or L2. It has no step size to tune.
+    """Auto-PGD (`Croce and Hein, 2020 <https://arxiv.org/abs/2003.01690>`_): no step size to tune.
+
+    Under L-infinity and L2, with P the projection, a step is ``z = P(x + size * direction)`` and
+    then ``x' = P(x + 0.75 * (z - x) + 0.25 * (x - previous))``. The size starts at ``2 * eps``, and
+    halves where the loss stops rising.
+
+    Under L1 (`Croce and Hein, 2021 <https://arxiv.org/abs/2103.01208>`_), a step is
+    ``x' = P(x + size * sign(gradient) / n)`` on the n steepest values, where n follows the sparsity
+    of the best point, and P projects on the ball and the bounds together. The first 60 % of the
+    steps run at ``3 * eps`` and ``2 * eps``, and only find a start for the rest.
+
+    Unlike the papers', an L2 or L1 step spends nothing on values that their bound holds back, and
+    an L-infinity or L2 run starts inside the ball, not on its surface.
 
     Args:
         steps: Gradients per run.
@@ -45,7 +58,7 @@ class APGD(Attack):
     rivals: int = 0
     draws: int = 1
 
-    norms: ClassVar[tuple[str, ...]] = ("linf", "l2")
+    norms: ClassVar[tuple[str, ...]] = ("linf", "l2", "l1")
     stops_early: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -81,8 +94,11 @@ def run_apgd(
 ) -> Tensor:
     """One run of Auto-PGD. It gives each image's best point."""
     algorithm, threat = APGDSteps(steps), search.threat
-    state = algorithm.init(threat, threat.project(threat.sample()) if start is None else start)
-    points = run(search, algorithm, state, objective, draws=draws, exact=exact)
+    if threat.norm.order == 1:
+        points = run_apgd_l1(search, objective, steps, start, draws, exact)
+    else:
+        state = algorithm.init(threat, threat.project(threat.sample()) if start is None else start)
+        points = run(search, algorithm, state, objective, draws=draws, exact=exact)
     return search.best.points if search.stopping else points  # the tracker has seen them all
 
 
