@@ -1,7 +1,6 @@
 """Auto-PGD: gradient steps with momentum, and a step size that each image halves for itself."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -10,12 +9,13 @@ from torch import Tensor
 from advnoise._helpers.settings import check_choice, check_count
 from advnoise.attacks.base import Attack
 from advnoise.attacks.gradient.apgd_l1 import run_apgd_l1
+from advnoise.attacks.rivals import towards_each
 from advnoise.backends.network import Probe
 from advnoise.engine.runner import Algorithm, run
 from advnoise.engine.search import Search
 from advnoise.threat.goal import Goal
 from advnoise.threat.losses import LOSSES, Loss, LossName, targeted_dlr
-from advnoise.threat.norms import per_image, pick
+from advnoise.threat.norms import per_image, pick, unit
 from advnoise.threat.objective import AnyObjective, Objective
 from advnoise.threat.threat import Threat
 
@@ -72,15 +72,9 @@ class APGD(Attack):
             raise ValueError("rivals chooses its own targets: leave out target and k.")
 
     def perturb(self, search: Search) -> Tensor:
-        if not (self.rivals and search.goal.plain):
-            return run_apgd(search, search.goal.objective(self.loss), self.steps, draws=self.draws)
-        for rival in search.goal.rivals(search.clean_logits, self.rivals).T:
-            search.delegate(partial(self._towards, rival))
-        return search.best.points
-
-    def _towards(self, rival: Tensor, search: Search, rows: Tensor | slice) -> Tensor:
-        objective = Objective(targeted_dlr, (search.goal.labels, rival[rows]))
-        return run_apgd(search, objective, self.steps, draws=self.draws)
+        if self.rivals and search.goal.plain:
+            return run_apgd_t(search, self.rivals, self.steps, draws=self.draws)
+        return run_apgd(search, search.goal.objective(self.loss), self.steps, draws=self.draws)
 
 
 def run_apgd(
@@ -91,15 +85,41 @@ def run_apgd(
     start: Tensor | None = None,
     draws: int = 1,
     exact: bool = False,
+    published: bool = False,
 ) -> Tensor:
-    """One run of Auto-PGD. It gives each image's best point."""
-    algorithm, threat = APGDSteps(steps), search.threat
+    """One run of Auto-PGD. It gives each image's best point.
+
+    If ``published``, an L-infinity or L2 run starts and steps as the reference code does.
+    """
+    algorithm, threat = APGDSteps(steps, published), search.threat
     if threat.norm.order == 1:
         points = run_apgd_l1(search, objective, steps, start, draws, exact)
     else:
-        state = algorithm.init(threat, threat.project(threat.sample()) if start is None else start)
+        start = _random_start(threat, published) if start is None else start
+        state = algorithm.init(threat, start)
         points = run(search, algorithm, state, objective, draws=draws, exact=exact)
     return search.best.points if search.stopping else points  # the tracker has seen them all
+
+
+def run_apgd_t(
+    search: Search, rivals: int, steps: int, *, draws: int = 1, published: bool = False
+) -> Tensor:
+    """One run on the targeted DLR loss towards each of the likeliest wrong classes."""
+
+    def attempt(branch: Search, rival: Tensor) -> Tensor:
+        goal = branch.goal
+        towards = Objective(targeted_dlr, (goal.labels, rival)) if goal.plain else goal.margin
+        return run_apgd(branch, towards, steps, draws=draws, published=published)
+
+    towards_each(search, rivals, attempt)
+    return search.best.points
+
+
+def _random_start(threat: Threat, on_surface: bool) -> Tensor:
+    if not on_surface:
+        return threat.project(threat.sample())
+    direction = unit(threat.masked(threat.norm.sample(threat.origin)), threat.norm.order)
+    return threat.project(threat.origin + threat.eps * direction)
 
 
 class APGDState(NamedTuple):
@@ -128,6 +148,7 @@ class _Phase(NamedTuple):
 @dataclass(frozen=True)
 class APGDSteps(Algorithm[APGDState]):
     steps: int
+    published: bool = False
 
     rough_share: ClassVar[float] = 0.7  # until the fourth checkpoint, after which steps are fine
 
@@ -172,7 +193,8 @@ class APGDSteps(Algorithm[APGDState]):
             points = pick(state.halved, state.best, points)
             gradient = pick(state.halved, state.best_gradient, gradient)
 
-        direction = threat.free_direction(gradient, points)
+        whole = self.published
+        direction = threat.direction(gradient) if whole else threat.free_direction(gradient, points)
         ahead = threat.project(points.addcmul(per_image(state.size, points), direction))
         if not phase.first:
             ahead = threat.project(ahead.lerp(2 * points - state.previous, _MOMENTUM))
