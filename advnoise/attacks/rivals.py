@@ -33,9 +33,13 @@ def towards_each(search: Search, count: int, attempt: Callable[[Search, Tensor],
             branch.judge(points)
         found = branch.threat.snapped(branch.best.points), branch.best.logits, branch.gradients
         for first in range(0, len(branch), len(rows)):
-            points, logits, gradients = take(found, slice(first, first + len(rows)))
-            search.commit(points, logits, rows)
-            search.gradients = search.gradients.merge(gradients, rows)
+            # The likeliest rival that decides an image has the say, as if they had run in turn.
+            decided = criterion.decided(search.best)[rows] & search.stopping
+            standing = (~decided).nonzero()[:, 0]
+            points, logits, gradients = take(found, first + standing)
+            if len(standing):
+                search.commit(points, logits, rows[standing])
+                search.gradients = search.gradients.merge(gradients, rows[standing])
 
 
 def _runs_at_once(search: Search, images: int) -> int:
