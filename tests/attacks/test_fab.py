@@ -55,14 +55,16 @@ def test_a_move_is_the_shortest_onto_the_plane(norm, seed, length, gap, scale, b
 
 
 def fab_of_the_paper(model, image, classes, steps, norm):
-    """Algorithm 1 of Croce and Hein: the points that it projects from, and projects to."""
+    """Algorithm 1 of Croce and Hein, with our rarer choice of class: every point it shows."""
     order, dual = NORMS[norm].order, NORMS[norm].dual_order
     gaps = lambda x: (z := model(x[None])[0])[classes] - z[0]  # noqa: E731
     point, points, crossings = image, [], 0
     clearance = 2e-5 * model(image[None]).abs().max().item()
-    for _ in range(steps):
+    for step in range(steps):
         values, normals = gaps(point).detach(), torch.autograd.functional.jacobian(gaps, point)
-        nearest = (values.abs() / normals.norm(dual, 1)).argmin()
+        if step % 5 == 0:
+            nearest = (values.abs() / normals.norm(dual, 1)).argmin()
+            points += [point] * (len(classes) > 1)
         normal, gap = normals[nearest], clearance - values[nearest]
         own = shortest_move(point, normal, gap, norm)
         other = shortest_move(image, normal, gap + normal @ (point - image), norm)
@@ -83,11 +85,11 @@ def test_it_visits_the_papers_points(norm, settings):
     with torch.no_grad():
         model.lead[0] += 2 + (model(images)[:, 1:].amax(1) - model(images)[:, 0]).max()
     attack = advnoise.FAB(norm=norm, steps=steps, refine=0, **settings)
-    seen = visits(attack, model, images, labels)[:, -2 * steps :]
+    seen = visits(attack, model, images, labels)
     for image, points in zip(images, seen, strict=True):
         classes = 1 + model(image[None])[0, 1:].topk(1 if settings else 5).indices
         expected, crossed = fab_of_the_paper(model, image, classes, steps, norm)
-        assert torch.allclose(points, expected, atol=1e-7)
+        assert torch.allclose(points[-len(expected) :], expected, atol=1e-7)
         crossings += crossed
     assert 0 < crossings < len(images) * steps
 
@@ -151,7 +153,7 @@ def test_many_classes_cost_no_more_than_ten():
     backward = []
     model.register_full_backward_hook(lambda *_: backward.append(1))
     assert advnoise.FAB(steps=3).run(model, images, labels).success.all()
-    assert 27 <= len(backward) < 40
+    assert 9 + 3 <= len(backward) < 20
 
 
 @pytest.mark.parametrize(

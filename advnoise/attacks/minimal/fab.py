@@ -19,8 +19,10 @@ from advnoise.threat.goal import Goal
 from advnoise.threat.norms import per_image
 from advnoise.threat.threat import Threat
 
-# All are the paper's: its alpha_max, eta and beta.
+# The paper's alpha_max, eta and beta.
 _LARGEST_BIAS, _OVERSHOOT, _STEP_BACK = 0.1, 1.05, 0.9
+# Ours. A choice of class costs a backward pass for each candidate, and seldom changes.
+_STEPS_PER_CHOICE = 5
 
 _Phase = Literal["project", "look"]
 
@@ -35,13 +37,13 @@ class FAB(MinimalAttack):
     ``a = min(0.1, |d_u| / (|d_u| + |d_x|))``. A point that meets the goal is recorded, and steps
     back to ``x + 0.9 * (u - x)``.
 
-    Unlike the paper's, it tries only the likeliest classes, makes no random restarts, and ends
-    with a plain bisection (``refine``).
+    Unlike the paper's, it tries only the likeliest classes and chooses among them every fifth step,
+    makes no random restarts, and ends with a plain bisection (``refine``).
 
     Args:
         steps: Linearisations per run.
-        candidates: Each step goes to the nearest boundary among this many of the likeliest wrong
-            classes, and costs a backward pass for each. By default, nine.
+        candidates: Go to the nearest linearised boundary among this many of the likeliest wrong
+            classes. By default, nine.
         rivals: If above zero, make one run towards each of this many likeliest wrong classes
             instead, and keep the smallest change. ``rivals=9`` is FAB-T.
 
@@ -66,10 +68,19 @@ class FAB(MinimalAttack):
             raise ValueError("rivals and candidates choose classes: leave out target and k.")
 
     def approach(self, search: Search) -> Tensor:
-        if not (self.rivals and search.goal.plain):
-            return run_fab(search, rivals_of(search, self.candidates or CANDIDATES), self.steps)
-        towards_each(search, self.rivals, partial(run_fab, steps=self.steps))
-        return search.best.points
+        if self.rivals and search.goal.plain:
+            towards_each(search, self.rivals, partial(run_fab, steps=self.steps))
+            return search.best.points
+        rivals, points = rivals_of(search, self.candidates or CANDIDATES), search.threat.origin
+        if rivals.shape[1] == 1:
+            return _last_points(search, rivals, self.steps, points)
+        for taken in range(0, self.steps, _STEPS_PER_CHOICE):
+            probe = search.gradient(points, margins(search.goal, rivals))
+            rival = rivals.gather(1, nearest_boundary(probe, search.threat, None).choice[:, None])
+            points = _last_points(search, rival, min(_STEPS_PER_CHOICE, self.steps - taken), points)
+            if search.done:
+                break
+        return points
 
 
 def run_fab(search: Search, rival: Tensor, steps: int, *, start: Tensor | None = None) -> Tensor:
@@ -78,24 +89,26 @@ def run_fab(search: Search, rival: Tensor, steps: int, *, start: Tensor | None =
     It gives each image's nearest success, which may lie farther, or else its best failure.
 
     Args:
-        rival: The class to reach for each image, shape (N,), or to choose among, shape (N, K). A
-            goal with a target or a k has its own boundary, and needs none of them.
+        rival: The class to reach for each image, shape (N,). A goal with a target or a k has its
+            own boundary, and follows that.
         start: The first points, if not the originals.
     """
-    _, rows, nearest = search.clean_logits, None, search
-    if search.tracker.criterion.enough is None:  # it ranks by margin, and FAB leaves its ball
-        if search.done:
-            return search.best.points
+    _, start = search.clean_logits, search.threat.origin if start is None else start
+    if search.tracker.criterion.enough is not None:
+        _last_points(search, rival[:, None], steps, start)
+    elif not search.done:  # it ranks by margin, and FAB leaves its ball
         rows, enough = search.open_rows(), search.threat.eps if search.stopping else 0
+        index = slice(None) if rows is None else rows
         nearest = search.branch(rows, eps=torch.inf, stop_early=True, enough=enough)
-    index, algorithm = slice(None) if rows is None else rows, FABSteps(steps)
-    start = search.threat.origin if start is None else start
-    objective = margins(nearest.goal, rival.view(len(search), -1)[index])
-    run(nearest, algorithm, algorithm.init(start[index], clearance(nearest)), objective)
-    if nearest is not search:
+        points = run_fab(nearest, rival[index], steps, start=start[index])
         search.merge(nearest, rows)
-    points = nearest.best.points
-    return points if rows is None else search.best.points.index_copy(0, rows, points)
+        return points if rows is None else search.best.points.index_copy(0, rows, points)
+    return search.best.points
+
+
+def _last_points(search: Search, rival: Tensor, steps: int, start: Tensor) -> Tensor:
+    algorithm, objective = FABSteps(steps), margins(search.goal, rival)
+    return run(search, algorithm, algorithm.init(start, clearance(search)), objective)
 
 
 class FABState(NamedTuple):
@@ -106,7 +119,7 @@ class FABState(NamedTuple):
 
 @dataclass(frozen=True)
 class FABSteps(Algorithm[FABState]):
-    """Its objective is :func:`margins`, and its search must rank by norm.
+    """Its objective is :func:`margins` for one rival, and its search must rank by norm.
 
     It keeps the model's precision: its points lie nearer the boundary than 16 bits resolve.
     """
@@ -130,12 +143,9 @@ class FABSteps(Algorithm[FABState]):
             crossed = goal.margin(probe.logits) > state.clearance
             back = per_image(crossed.to(points.dtype), points) * (1 - _STEP_BACK)
             return state._replace(points=points.lerp(origin, back))
-        loss, normal = probe.loss, threat.masked(probe.gradient[:, 0])
-        if loss.shape[1] > 1:
-            _, normal, choice = nearest_boundary(probe, threat, None)
-            loss = loss.gather(1, choice[:, None])
-        starts, normal = torch.stack([points, origin], 1).flatten(2), normal.flatten(1)[:, None]
-        gap = (state.clearance[:, None] - loss).nan_to_num(0, 0, 0)[:, None]
+        starts = torch.stack([points, origin], 1).flatten(2)
+        normal = threat.masked(probe.gradient[:, 0]).flatten(1)[:, None]
+        gap = (state.clearance[:, None] - probe.loss).nan_to_num(0, 0, 0)[:, None]
         gaps = gap + ((starts[:, :1] - starts) * normal).sum(2, keepdim=True)
         moves = onto_plane(starts, normal, gaps, threat.norm, threat.space.bounds)
         own, other = threat.norm.size(moves.flatten(0, 1)).view(-1, 2, 1).unbind(1)
