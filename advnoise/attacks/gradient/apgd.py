@@ -1,7 +1,6 @@
 """Auto-PGD: gradient steps with momentum, and a step size that each image halves for itself."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -9,12 +8,14 @@ from torch import Tensor
 
 from advnoise._helpers.settings import check_choice, check_count
 from advnoise.attacks.base import Attack
+from advnoise.attacks.gradient.apgd_l1 import run_apgd_l1
+from advnoise.attacks.rivals import towards_each
 from advnoise.backends.network import Probe
 from advnoise.engine.runner import Algorithm, run
 from advnoise.engine.search import Search
 from advnoise.threat.goal import Goal
 from advnoise.threat.losses import LOSSES, Loss, LossName, targeted_dlr
-from advnoise.threat.norms import per_image, pick
+from advnoise.threat.norms import per_image, pick, unit
 from advnoise.threat.objective import AnyObjective, Objective
 from advnoise.threat.threat import Threat
 
@@ -27,7 +28,19 @@ _FIRST_WINDOW, _WINDOW_DECREASE, _SHORTEST_WINDOW = 0.22, 0.03, 0.06
 
 @dataclass(frozen=True, kw_only=True)
 class APGD(Attack):
-    """Auto-PGD (Croce and Hein, 2020), under L-infinity or L2. It has no step size to tune.
+    """Auto-PGD (`Croce and Hein, 2020 <https://arxiv.org/abs/2003.01690>`_): no step size to tune.
+
+    Under L-infinity and L2, with P the projection, a step is ``z = P(x + size * direction)`` and
+    then ``x' = P(x + 0.75 * (z - x) + 0.25 * (x - previous))``. The size starts at ``2 * eps``, and
+    halves where the loss stops rising.
+
+    Under L1 (`Croce and Hein, 2021 <https://arxiv.org/abs/2103.01208>`_), a step is
+    ``x' = P(x + size * sign(gradient) / n)`` on the n steepest values, where n follows the sparsity
+    of the best point, and P projects on the ball and the bounds together. The first 60 % of the
+    steps run at ``3 * eps`` and ``2 * eps``, and only find a start for the rest.
+
+    Unlike the papers', an L2 or L1 step spends nothing on values that their bound holds back, and
+    an L-infinity or L2 run starts inside the ball, not on its surface.
 
     Args:
         steps: Gradients per run.
@@ -45,7 +58,7 @@ class APGD(Attack):
     rivals: int = 0
     draws: int = 1
 
-    norms: ClassVar[tuple[str, ...]] = ("linf", "l2")
+    norms: ClassVar[tuple[str, ...]] = ("linf", "l2", "l1")
     stops_early: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -59,15 +72,9 @@ class APGD(Attack):
             raise ValueError("rivals chooses its own targets: leave out target and k.")
 
     def perturb(self, search: Search) -> Tensor:
-        if not (self.rivals and search.goal.plain):
-            return run_apgd(search, search.goal.objective(self.loss), self.steps, draws=self.draws)
-        for rival in search.goal.rivals(search.clean_logits, self.rivals).T:
-            search.delegate(partial(self._towards, rival))
-        return search.best.points
-
-    def _towards(self, rival: Tensor, search: Search, rows: Tensor | slice) -> Tensor:
-        objective = Objective(targeted_dlr, (search.goal.labels, rival[rows]))
-        return run_apgd(search, objective, self.steps, draws=self.draws)
+        if self.rivals and search.goal.plain:
+            return run_apgd_t(search, self.rivals, self.steps, draws=self.draws)
+        return run_apgd(search, search.goal.objective(self.loss), self.steps, draws=self.draws)
 
 
 def run_apgd(
@@ -78,12 +85,41 @@ def run_apgd(
     start: Tensor | None = None,
     draws: int = 1,
     exact: bool = False,
+    published: bool = False,
 ) -> Tensor:
-    """One run of Auto-PGD. It gives each image's best point."""
-    algorithm, threat = APGDSteps(steps), search.threat
-    state = algorithm.init(threat, threat.project(threat.sample()) if start is None else start)
-    points = run(search, algorithm, state, objective, draws=draws, exact=exact)
+    """One run of Auto-PGD. It gives each image's best point.
+
+    If ``published``, an L-infinity or L2 run starts and steps as the reference code does.
+    """
+    algorithm, threat = APGDSteps(steps, published), search.threat
+    if threat.norm.order == 1:
+        points = run_apgd_l1(search, objective, steps, start, draws, exact)
+    else:
+        start = _random_start(threat, published) if start is None else start
+        state = algorithm.init(threat, start)
+        points = run(search, algorithm, state, objective, draws=draws, exact=exact)
     return search.best.points if search.stopping else points  # the tracker has seen them all
+
+
+def run_apgd_t(
+    search: Search, rivals: int, steps: int, *, draws: int = 1, published: bool = False
+) -> Tensor:
+    """One run on the targeted DLR loss towards each of the likeliest wrong classes."""
+
+    def attempt(branch: Search, rival: Tensor) -> Tensor:
+        goal = branch.goal
+        towards = Objective(targeted_dlr, (goal.labels, rival)) if goal.plain else goal.margin
+        return run_apgd(branch, towards, steps, draws=draws, published=published)
+
+    towards_each(search, rivals, attempt)
+    return search.best.points
+
+
+def _random_start(threat: Threat, on_surface: bool) -> Tensor:
+    if not on_surface:
+        return threat.project(threat.sample())
+    direction = unit(threat.masked(threat.norm.sample(threat.origin)), threat.norm.order)
+    return threat.project(threat.origin + threat.eps * direction)
 
 
 class APGDState(NamedTuple):
@@ -112,6 +148,7 @@ class _Phase(NamedTuple):
 @dataclass(frozen=True)
 class APGDSteps(Algorithm[APGDState]):
     steps: int
+    published: bool = False
 
     rough_share: ClassVar[float] = 0.7  # until the fourth checkpoint, after which steps are fine
 
@@ -156,7 +193,8 @@ class APGDSteps(Algorithm[APGDState]):
             points = pick(state.halved, state.best, points)
             gradient = pick(state.halved, state.best_gradient, gradient)
 
-        direction = threat.free_direction(gradient, points)
+        whole = self.published
+        direction = threat.direction(gradient) if whole else threat.free_direction(gradient, points)
         ahead = threat.project(points.addcmul(per_image(state.size, points), direction))
         if not phase.first:
             ahead = threat.project(ahead.lerp(2 * points - state.previous, _MOMENTUM))
