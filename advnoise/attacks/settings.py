@@ -29,6 +29,11 @@ class CommonSettings:
         cls.__hash__ = lambda self: hash(type(self))  # type: ignore[method-assign]
 
     def __post_init__(self) -> None:
+        if self.norm == "l0" and "l0" not in self.norms:
+            raise ValueError(
+                f"norm must be one of {', '.join(map(repr, self.norms))} for {self.name}. "
+                "SigmaZero and SparseRS attack under L0."
+            )
         check_choice("norm", self.norm, self.norms)
         check_eps(self.eps, NORMS[self.norm], self.space)
         if not isinstance(self.eps, int | float):  # an array or a tensor of one number

@@ -16,6 +16,7 @@ from advnoise.engine.runner import Algorithm, run
 from advnoise.engine.search import Search
 from advnoise.threat.goal import Goal
 from advnoise.threat.norms import per_image
+from advnoise.threat.pixels import in_layout_of
 from advnoise.threat.threat import Threat
 
 # The reference code's.
@@ -24,6 +25,7 @@ _CHECKS, _LEAST_GAIN = 10, 1e-4
 # Ours: tanh spans this much more than the bounds, or a pixel at one would take 700 steps to leave.
 _OVERHANG = 1.1
 _LIMIT = math.atanh(1 / _OVERHANG)
+_LEAST_ROUND_GAIN = 1e-3  # ours
 _SAFETY = 2  # ours: the first constant, over the least that serves for the linearised model
 
 
@@ -47,7 +49,8 @@ class CarliniWagner(MinimalAttack):
             so that the scale of the logits does not matter. The reference code has 0.001.
         confidence: The margin to reach, in logits: the paper's kappa. An image that cannot reach it
             gets its largest margin, and ``success`` tells only whether that meets the goal.
-        abort_early: End an image's round when a tenth of the steps gains under 0.01 %.
+        abort_early: End an image's round when a tenth of the steps gains under 0.01 % and,
+            unlike the paper, its search when a further successful round gains under 0.1 %.
         refine: Forward passes spent at the end on bisecting between the original and the result.
 
     Example:
@@ -79,8 +82,13 @@ class CarliniWagner(MinimalAttack):
     def approach(self, search: Search) -> Tensor:
         constant = self._first_constant(search)
         failed, worked = torch.zeros_like(constant), torch.full_like(constant, torch.inf)
+        wanted = torch.ones_like(search.best.success)
         for _ in range(self.rounds):
-            crossed = self._round(search, constant)
+            before = search.best.merit.clone()  # after a success, minus the distance
+            crossed = self._round(search, constant, wanted)
+            if self.abort_early:
+                stalled = search.best.merit <= (1 - _LEAST_ROUND_GAIN) * before
+                wanted &= ~(crossed & worked.isfinite() & stalled)
             failed = torch.where(crossed, failed, constant)
             worked = torch.where(crossed, constant, worked)
             constant = torch.where(worked.isfinite(), (failed + worked) / 2, _GROWTH * constant)
@@ -96,12 +104,12 @@ class CarliniWagner(MinimalAttack):
         least = 2 * (clearance(search) - margin).abs() / slope.square()
         return (_SAFETY * least).nan_to_num(_FIRST_CONSTANT, _FIRST_CONSTANT)
 
-    def _round(self, search: Search, constant: Tensor) -> Tensor:
-        """Whether each image met the goal. The host looks between stretches of steps."""
+    def _round(self, search: Search, constant: Tensor, wanted: Tensor) -> Tensor:
+        """Whether each wanted image met the goal. The host looks between stretches of steps."""
         threat, least = search.threat, clearance(search)
         stretch = -(-self.steps // _CHECKS)
         saved = CarliniWagnerSteps.first(threat)
-        going, crossed = torch.ones_like(constant).bool(), torch.zeros_like(constant).bool()
+        going, crossed = wanted.clone(), torch.zeros_like(wanted)
         before = torch.full_like(constant, torch.inf)
         for taken in range(0, self.steps, stretch):
             rows = search.open_rows(going)
@@ -117,7 +125,7 @@ class CarliniWagner(MinimalAttack):
                 points = _points(part.threat, after[:, 0].tanh())
                 hinge = (least[index] - part.goal.margin(part.logits(points))).clamp_min(0)
                 distance = part.threat.distance(points) / threat.space.width
-                loss = distance.square() + constant[index] * hinge
+                loss = distance.square() + constant[index] * hinge.to(distance.dtype)
                 going[index] &= loss <= (1 - _LEAST_GAIN) * before[index]
                 before[index] = loss
             crossed[index] |= part.best.success
@@ -165,9 +173,8 @@ class CarliniWagnerSteps(Algorithm[CarliniWagnerState]):
         width = threat.space.width
         # Half the downhill gradient, for pixels scaled to [0, 1]; then through the tanh.
         pull = per_image((probe.loss <= clearance) * constant * (width / 2), points)
-        downhill = (threat.masked(probe.gradient) * pull).add_(
-            threat.origin - points, alpha=1 / width
-        )
+        gradient = in_layout_of(points, probe.gradient)  # mixing two layouts is slow
+        downhill = threat.masked(gradient).mul_(pull).add_(threat.origin - points, alpha=1 / width)
         move, adam = adam.update(downhill.addcmul_(downhill, tanh.square(), value=-1))
         w = w.add(move, alpha=self.size).clamp_(-_LIMIT, _LIMIT)
         tanh = w.tanh()

@@ -17,6 +17,7 @@ from advnoise.engine.search import Search
 from advnoise.threat.goal import Goal
 from advnoise.threat.norms import NormName, channels, magnitude, per_image, per_pixel
 from advnoise.threat.objective import Objective
+from advnoise.threat.pixels import in_layout_of
 from advnoise.threat.threat import Threat
 
 # All are shares of the width of the bounds.
@@ -117,7 +118,8 @@ class SigmaZeroSteps(Algorithm[SigmaZeroState]):
         crossed = (goal.margin(probe.logits) > clearance).to(points.dtype)
         back = origin - points
         shrinking = back.div_(_mean_square(back, width).add_(_SIGMA).square_())
-        gradient = threat.usable(probe.gradient, points).lerp_(shrinking, per_image(crossed, back))
+        gradient = in_layout_of(points, probe.gradient)  # mixing two layouts is slow
+        gradient = threat.usable(gradient, points).lerp_(shrinking, per_image(crossed, back))
         peak = magnitude(gradient, torch.inf).clamp_min(torch.finfo(points.dtype).tiny)
 
         remaining = (1 + (adam.taken * (math.pi / self.steps)).cos()) / 2
