@@ -13,18 +13,29 @@ from advnoise.engine.search import Search
 _CPU_BOUND_VALUES = 1 << 17
 
 
-def towards_each(search: Search, count: int, attempt: Callable[[Search, Tensor], Tensor]) -> None:
-    """Run ``attempt(branch, rival)`` for the likeliest wrong classes, on the images that stand.
+def towards_each(
+    search: Search,
+    rivals: int | Tensor,
+    attempt: Callable[[Search, Tensor], Tensor],
+    wanted: Tensor | None = None,
+) -> Tensor:
+    """Run ``attempt(branch, rival)`` for each column of ``rivals``, on the images that stand.
 
-    ``rival`` has one class for each row of the branch. The search keeps what each run finds.
+    A number stands for that many likeliest wrong classes. ``rival`` has one class for each row of
+    the branch. The search keeps what each run finds. This gives each run's best margin, in the
+    shape of the rivals, or minus infinity.
     """
-    rivals, origin = search.goal.rivals(search.clean_logits, count), search.threat.origin
-    criterion = search.tracker.criterion
-    while rivals.shape[1] and not search.done:
-        rows = search.open_rows()
+    origin, criterion = search.threat.origin, search.tracker.criterion
+    if isinstance(rivals, int):
+        rivals = search.goal.rivals(search.clean_logits, rivals)
+    margins, column = origin.new_full(rivals.shape, -torch.inf), 0
+    while column < rivals.shape[1] and not search.done:
+        rows = search.open_rows(wanted)
         rows = torch.arange(len(search), device=origin.device) if rows is None else rows
+        if not len(rows):
+            break
         width = _runs_at_once(search, len(rows))
-        turn, rivals = rivals[rows, :width].T, rivals[:, width:]
+        turn = rivals[rows, column : column + width].T
         branch = search.branch(
             rows.repeat(len(turn)), enough=criterion.enough, depth=criterion.depth
         )
@@ -32,6 +43,8 @@ def towards_each(search: Search, count: int, attempt: Callable[[Search, Tensor],
         if not branch.holds(points):
             branch.judge(points)
         found = branch.threat.snapped(branch.best.points), branch.best.logits, branch.gradients
+        margins[rows, column : column + width] = branch.best.merit.view(turn.shape).T.to(origin)
+        column += width
         for first in range(0, len(branch), len(rows)):
             # The likeliest rival that decides an image has the say, as if they had run in turn.
             decided = criterion.decided(search.best)[rows] & search.stopping
@@ -40,6 +53,7 @@ def towards_each(search: Search, count: int, attempt: Callable[[Search, Tensor],
             if len(standing):
                 search.commit(points, logits, rows[standing])
                 search.gradients = search.gradients.merge(gradients, rows[standing])
+    return margins
 
 
 def _runs_at_once(search: Search, images: int) -> int:

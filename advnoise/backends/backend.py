@@ -202,7 +202,7 @@ class Backend(Router):
 
         found: tuple[Probe, Tensor | None]
         if self.graphs and (objective is None or isinstance(objective, Objective)):
-            _, found = self.graphs.run(route.name, work, None, inputs)
+            _, found = self.graphs.run((route.name, self.network.smoothing), work, None, inputs)
         else:
             _, found = work(None, inputs)
         probe, slope = found if size == count else take(found, slice(count))

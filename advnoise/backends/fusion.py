@@ -129,7 +129,7 @@ class Fusion(TorchFunctionMode):
         guess = min(_TYPICAL_OUTPUT / images.shape[1:].numel(), _LARGEST_FIRST_CHUNK)
         return self._chunk_sizes.get(images.shape[1:]) or _power_of_two(self._room * guess)
 
-    def run(self, model: nn.Module, images: Tensor) -> Any:
+    def run(self, model: Callable[[Tensor], Any], images: Tensor) -> Any:
         self.path, self._outputs, self._largest_output = 0, [], 1
         layout = torch.channels_last if images.ndim == 4 else torch.contiguous_format
         copy = images.clone(memory_format=layout)

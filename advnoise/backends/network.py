@@ -17,12 +17,14 @@ from advnoise._helpers.torch_private import (
     own_parameters,
     version,
 )
+from advnoise.backends.smoothing import Smoothed
 from advnoise.models import outputs
 from advnoise.models.function import Function
 from advnoise.models.readout import Readout
 from advnoise.threat.objective import AnyObjective
 
-Call = Callable[[nn.Module, Tensor], Any]
+Forward = Callable[[Tensor], Any]
+Call = Callable[[Forward, Tensor], Any]
 """A way to run a model on images."""
 
 _CALLS_DEEP = 3
@@ -35,7 +37,8 @@ class NoGradientError(RuntimeError):
     def __str__(self) -> str:
         return (
             "No gradient reaches the model's input: look for detach(), no_grad or NumPy in its "
-            "forward. WorstCase, Square and OnePixel work without gradients."
+            "forward, and wrap that step in models.StraightThrough. WorstCase and the black-box "
+            "attacks, such as Square, work without gradients."
         )
 
 
@@ -55,7 +58,7 @@ class Probe(NamedTuple):
     gradient: Tensor
 
 
-def plain(model: nn.Module, images: Tensor) -> Any:
+def plain(model: Forward, images: Tensor) -> Any:
     # A copy, because some models work in place.
     return model(images.clone(memory_format=torch.contiguous_format))
 
@@ -75,6 +78,8 @@ class Network:
         self.readout: Readout | None = None
         self.drew = False
         """Whether the first pass drew random numbers."""
+        self.smoothing: float | None = None
+        """The width of the surrogate gradients that passes give at present, if they do."""
 
     @cached_property
     def tensors(self) -> list[Tensor]:
@@ -167,8 +172,10 @@ class Network:
         return Readout.find(values, partial(self._scores, call=plain), images)
 
     def _scores(self, images: Tensor, call: Call) -> Tensor:
+        smooth = self.smoothing is not None and images.requires_grad
+        model: Forward = Smoothed(self.model, self.smoothing or 0) if smooth else self.model
         try:
-            return self._read(call(self.model, images.to(self.dtype(images))), len(images))
+            return self._read(call(model, images.to(self.dtype(images))), len(images))
         except RuntimeError as error:
             if "call numpy()" in str(error):
                 raise NoGradientError from error

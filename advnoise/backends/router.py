@@ -2,6 +2,8 @@
 
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,6 +26,8 @@ log = logging.getLogger("advnoise")
 _EXAMINED_ONE_IN = 64
 # A larger change a pixel flips more ReLUs than 16 bits do. A smaller one needs the true gradient.
 _FINEST_ROUGH_CHANGE = 0.5 / 255
+# Smoothing falls to zero over this share of a run, in these many levels: each has its own graphs.
+_SMOOTH_SHARE, _SMOOTHING_LEVELS = 0.6, 4
 
 
 class Router:
@@ -38,6 +42,8 @@ class Router:
         self._fast = self._doubles = False
         self._passes = self._images = self._batch_size = 0
         self._memory_limit = UNLIMITED
+        self._first_smoothing: float | None = None
+        self._takes_smoothing = True
 
     def close(self, model: nn.Module) -> None:
         """End the call, and keep what the next one on this model may reuse."""
@@ -78,9 +84,25 @@ class Router:
         fine = change < _FINEST_ROUGH_CHANGE * width
         return self.rough is not None and not (fine and self._options.precision == "auto")
 
-    def route_name(self, rough: bool) -> tuple[str, bool]:
+    def route_name(self, rough: bool) -> tuple[str, bool, float | None]:
         """What a recorded step depends on, beside the model."""
-        return self._route(rough).name, self._doubles
+        return self._route(rough).name, self._doubles, self.network.smoothing
+
+    @contextmanager
+    def smoothing(self, width: float | None) -> Iterator[None]:
+        """Each run in this block takes surrogate gradients, from this width down to zero."""
+        self._first_smoothing = width
+        try:
+            self.anneal(0)
+            yield
+        finally:
+            self._first_smoothing = self.network.smoothing = None
+
+    def anneal(self, progress: float) -> None:
+        """Announce a step, this far into its run."""
+        if self._first_smoothing is not None and self._takes_smoothing:
+            level = math.ceil(_SMOOTHING_LEVELS * max(1 - progress / _SMOOTH_SHARE, 0))
+            self.network.smoothing = self._first_smoothing * level / _SMOOTHING_LEVELS
 
     def resolution(self, images: Tensor) -> float:
         """The relative rounding error of the model's own operations."""
@@ -154,6 +176,10 @@ class Router:
             log.info("Passes keep to the caller's batch size, because %s.", error)
             self._memory_limit = self._batch_size
             return self._batch_size > 0
+        if route is self._plain and self.network.smoothing is not None:
+            log.info("Surrogate gradients are given up, because %s.", error)
+            self.network.smoothing, self._takes_smoothing = None, False
+            return True
         if route is self._plain:
             return False
         log.info("The route '%s' is given up, because %s.", route.name, error)

@@ -11,7 +11,7 @@ from advnoise._helpers import torch_private
 from advnoise.backends import checks
 from advnoise.backends.facts import resolution
 from advnoise.backends.fusion import Fusion
-from advnoise.backends.network import Network, Probe, plain
+from advnoise.backends.network import Forward, Network, Probe, plain
 
 UNLIMITED = 1 << 62
 # A check costs a plain pass of two images, so this many passes apart it costs about 1 %.
@@ -28,12 +28,12 @@ class Route:
         self.name = self.kind + (f", {precision}".replace("torch.", "") if precision else "")
         self._passes_left: dict[tuple[Hashable, int], int] = {}
 
-    def __call__(self, model: nn.Module, images: Tensor) -> Any:
+    def __call__(self, model: Forward, images: Tensor) -> Any:
         device, precision = images.device.type, self.precision
         with torch.autocast(device, precision, cache_enabled=False) if precision else nullcontext():
             return self.run(model, images)
 
-    def run(self, model: nn.Module, images: Tensor) -> Any:
+    def run(self, model: Forward, images: Tensor) -> Any:
         return plain(model, images)
 
     def chunk_size(self, images: Tensor) -> int:
@@ -91,7 +91,7 @@ class Fused(Route):
         super().__init__(precision)
         self._fusion = Fusion(stored, precision)
 
-    def run(self, model: nn.Module, images: Tensor) -> Any:
+    def run(self, model: Forward, images: Tensor) -> Any:
         return self._fusion.run(model, images)
 
     def chunk_size(self, images: Tensor) -> int:
@@ -111,8 +111,8 @@ class Compiled(Route):
     kind = "compiled"
     _model: Any = None
 
-    def run(self, model: nn.Module, images: Tensor) -> Any:
-        if not images.requires_grad:
+    def run(self, model: Forward, images: Tensor) -> Any:
+        if not (images.requires_grad and isinstance(model, nn.Module)):
             return plain(model, images)
         mode = "reduce-overhead" if images.is_cuda else None
         self._model = self._model or [torch.compile(model, mode=mode)]

@@ -116,6 +116,7 @@ def run(
 
     for index, phase in enumerate(phases):
         state = algorithm.forget_losses(state) if 0 < index == rough_steps else state
+        backend.anneal(index / len(phases))
         draw = partial(
             search.probe, state.points, objective, transform, index < rough_steps, wanted
         )
@@ -172,6 +173,7 @@ class _Run:
             if 0 < index == rough_steps:
                 self._commit(carry, rows, rough=True)
                 carry = carry._replace(state=self.algorithm.forget_losses(carry.state), best=None)
+            self.backend.anneal(index / len(phases))
             name = self.algorithm, phase, self.criterion, self.draws, self.raises_margin
             step = partial(self._step, phase, rough)
             carry, _ = replay_step(self.backend, name, step, carry, None, index, rough)

@@ -36,10 +36,8 @@ def margins(goal: Goal, rivals: Tensor) -> Objective:
 
 def nearest_boundary(probe: Probe, threat: Threat, points: Tensor | None) -> Boundary:
     """From a probe of :func:`margins`. Pixels of ``points`` that lie at a bound do not count."""
-    gradients = probe.gradient.unbind(1)
-    normals = [threat.masked(g) if points is None else threat.usable(g, points) for g in gradients]
-    slopes = torch.stack([threat.norm.dual_size(normal) for normal in normals], 1)
-    distance, choice = (probe.loss.abs() / slopes).nan_to_num(torch.inf, torch.inf).min(1)
+    distances, normals = _linearised(probe, threat, points)
+    distance, choice = distances.min(1)
     rows = torch.arange(len(choice), device=choice.device)
     return Boundary(distance.nan_to_num(posinf=0), torch.stack(normals, 1)[rows, choice], choice)
 
@@ -51,6 +49,20 @@ def first_boundary(search: Search) -> tuple[Boundary, Tensor]:
         search.gradient(origin, margins(search.goal, rivals)), search.threat, origin
     )
     return boundary, rivals.gather(1, boundary.choice[:, None])[:, 0]
+
+
+def linear_distances(search: Search, rivals: Tensor) -> Tensor:
+    """From each clean image to the linearised boundary of each rival."""
+    origin = search.threat.origin
+    probe = search.gradient(origin, margins(search.goal, rivals))
+    return _linearised(probe, search.threat, origin)[0]
+
+
+def _linearised(probe: Probe, threat: Threat, points: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+    gradients = probe.gradient.unbind(1)
+    normals = [threat.masked(g) if points is None else threat.usable(g, points) for g in gradients]
+    slopes = torch.stack([threat.norm.dual_size(normal) for normal in normals], 1)
+    return (probe.loss.abs() / slopes).nan_to_num(torch.inf, torch.inf), normals
 
 
 def _margins(logits: Tensor, goal: Goal, rivals: Tensor) -> Tensor:

@@ -1,0 +1,52 @@
+"""The settings of WorstCase, and its choice between a deterministic and a randomised model."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from advnoise._helpers.settings import check_positive
+from advnoise.attacks.base import Attack
+from advnoise.attacks.worst_case.randomised import run_randomised
+from advnoise.attacks.worst_case.rounds import Rounds
+from advnoise.engine.search import Search
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorstCase(Attack):
+    """The attack to publish a robust accuracy with, under L-infinity, L2, L1 or L0.
+
+    It runs rounds of short attacks, each longer than the last and each on the images that are
+    nearer to breaking. A stage goes on to further images for as long as it finds something. Most
+    stages take surrogate gradients: in the backward pass alone, a ReLU has the slope
+    ``sigmoid(z / (width * mean|z|))``, with a width that falls to zero during a run, and rounding
+    has the slope one. Others take the true gradient of a scale-free loss, seek the smallest change,
+    or search at random. :doc:`/worst-case` lists them, and what a randomised model gets.
+
+    Args:
+        effort: Scales the length of every stage.
+
+    Example:
+        >>> result = advnoise.WorstCase(eps=8 / 255).run(model, images, labels)
+    """
+
+    effort: float = 1
+
+    stops_early: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_positive("eps", self.eps or None)
+        check_positive("effort", self.effort)
+        if self.norm == "l0":
+            self.space.check_finite("L0")
+
+    def perturb(self, search: Search) -> Tensor:
+        if search.backend.examine(search.threat.source, thorough=True).randomised:
+            return run_randomised(search, self.effort)
+        _, rows = search.clean_logits, search.open_rows()
+        if rows is None or len(rows):
+            branch = search.branch(rows, stop_early=True)
+            search.survivors += Rounds(branch, self.effort).run()
+            search.merge(branch, rows)
+        return search.best.points
