@@ -10,7 +10,7 @@ from advnoise.backends.planning import DEVICE_BOUND_VALUES
 from advnoise.engine.search import Search
 
 # Ours. Under this many values, a step on a CPU costs mostly Python's overhead.
-_CPU_BOUND_VALUES = 1 << 17
+_CPU_BOUND_VALUES = 1 << 16
 
 
 def towards_each(search: Search, count: int, attempt: Callable[[Search, Tensor], Tensor]) -> None:
@@ -20,10 +20,12 @@ def towards_each(search: Search, count: int, attempt: Callable[[Search, Tensor],
     """
     rivals, origin = search.goal.rivals(search.clean_logits, count), search.threat.origin
     criterion = search.tracker.criterion
+    # The likeliest rival breaks most of what will break, and the others would run on for nothing.
+    alone = search.stopping and criterion.enough != 0
     while rivals.shape[1] and not search.done:
         rows = search.open_rows()
         rows = torch.arange(len(search), device=origin.device) if rows is None else rows
-        width = _runs_at_once(search, len(rows))
+        width, alone = 1 if alone else _runs_at_once(search, len(rows)), False
         turn, rivals = rivals[rows, :width].T, rivals[:, width:]
         branch = search.branch(
             rows.repeat(len(turn)), enough=criterion.enough, depth=criterion.depth

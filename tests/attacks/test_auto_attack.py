@@ -39,7 +39,8 @@ def test_squares_follow_the_schedule_of_ten_thousand_queries():
         sides.append((changed.amax(0) - changed.amin(0) + 1)[1:].max().item())
         kept = point if margin(point) >= margin(kept) else kept
     for halvings, (first, last) in enumerate([(0, 11), (11, 51), (51, 201), (201, 250)]):
-        assert max(sides[first:last]) == round(math.sqrt(80 / 2**halvings))
+        side = round(math.sqrt(80 / 2**halvings))
+        assert max(sides[first:last]) == max(sides[last - 5 : last]) == side
 
 
 def test_apgd_starts_and_steps_as_the_reference_code_does():

@@ -163,3 +163,11 @@ def test_many_classes_cost_no_more_than_ten():
 def test_a_setting_that_would_be_ignored_is_refused(settings):
     with pytest.raises(ValueError, match="candidates"):
         advnoise.FAB(**settings)
+
+
+def test_the_likeliest_rival_runs_alone_where_it_may_decide_images():
+    model, images, labels = setting(frequency=3, lead=30)
+    passes = []
+    model = Wrapped(model, lambda x: passes.append(len(x) * x.requires_grad) or x)
+    advnoise.apgd(model, images, labels, eps=0.01, steps=3, rivals=5)
+    assert [size for size in passes if size >= 4] == [4] * 3 + [16] * 3
