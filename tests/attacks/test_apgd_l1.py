@@ -125,3 +125,12 @@ def test_a_given_start_is_carried_on_from():
     seen = visits(Polish(eps=1, norm="l1"), model, images, labels)
     assert len(seen[0]) == 11 and torch.equal(seen[:, 0], images)
     assert torch.allclose(sizes(seen[:, -1] - images, "l1"), torch.ones(4).double(), atol=0.2)
+
+
+def test_bounds_that_are_never_met_do_not_matter():
+    model, images, labels = setting(frequency=6, lead=30)
+    narrow, wide = (
+        advnoise.apgd(model, images, labels, eps=0.1, norm="l1", steps=10, seed=0, bounds=bounds)
+        for bounds in ((0, 1), (-1e6, 1e6))
+    )
+    assert torch.allclose(narrow, wide) and not torch.allclose(narrow, images)

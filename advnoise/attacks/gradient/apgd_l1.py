@@ -1,6 +1,5 @@
 """Auto-PGD under L1: sparse steps, projected on the ball and the bounds together."""
 
-import math
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
@@ -22,6 +21,7 @@ _WINDOW = 0.04  # between checkpoints, as a share of the steps at one radius
 _SUPPORT_PER_STEP = 1.5  # the best point changes this many values for each that a step does
 _STEADY_SUPPORT = 0.95
 _SIZE_DECREASE, _SMALLEST_SIZE = 1.5, 0.1  # the second times the radius
+_START_SPREAD = 0.1  # ours, times eps: the reference's is 1, at an eps of about 10
 _ROUNDING = 8  # ours: a change of so few units in the last place is what a projection left of zero
 
 _Phase = Literal["step", "checkpoint", "last"]
@@ -38,8 +38,7 @@ def run_apgd_l1(
     """One run, which first visits the wider balls unless it has a ``start`` to go on from."""
     threat = search.threat
     if start is None:
-        width = threat.space.width if math.isfinite(threat.space.width) else 1
-        start = threat.origin + width * torch.randn_like(threat.origin)
+        start = threat.origin + _START_SPREAD * threat.eps * torch.randn_like(threat.origin)
         part = int(_SHARE_AT_EACH * steps)
         wanted = ~search.tracker.criterion.decided(search.best) if search.stopping else None
         for factor in _WIDER_RADII if part else ():
