@@ -1,12 +1,15 @@
 from . import data, experiment, io, metrics, models, plot, training, transfer
+from .attacks.auto_attack import AutoAttack
 from .attacks.base import Attack, Custom, Result
 from .attacks.black_box.one_pixel import OnePixel
 from .attacks.black_box.square import Square
 from .attacks.compose import Cascade, Restarts
 from .attacks.functional import (
     apgd,
+    auto_attack,
     bim,
     deepfool,
+    fab,
     fgsm,
     fmn,
     lbfgs,
@@ -19,6 +22,7 @@ from .attacks.functional import (
 from .attacks.gradient.apgd import APGD
 from .attacks.gradient.bim import BIM, FGSM, PGD
 from .attacks.minimal.deepfool import DeepFool
+from .attacks.minimal.fab import FAB
 from .attacks.minimal.fmn import FMN
 from .attacks.minimal.lbfgs import LBFGS
 from .attacks.transforms import DiverseInputs, Momentum, Smoothing
@@ -41,12 +45,14 @@ __version__: str
 __all__ = [
     "APGD",
     "BIM",
+    "FAB",
     "FGSM",
     "FMN",
     "LBFGS",
     "PGD",
     "AdvnoiseWarning",
     "Attack",
+    "AutoAttack",
     "Cascade",
     "Curve",
     "Custom",
@@ -70,11 +76,13 @@ __all__ = [
     "apgd",
     "apply_noise",
     "attack_folder",
+    "auto_attack",
     "bim",
     "data",
     "deepfool",
     "evaluate",
     "experiment",
+    "fab",
     "fgsm",
     "fmn",
     "io",

@@ -8,6 +8,7 @@ import foolbox
 import torch
 from art.attacks import evasion
 from art.estimators.classification import PyTorchClassifier
+from pyautoattack.autopgd_base import APGDAttack
 
 import advnoise
 from benchmarks import racing
@@ -86,6 +87,28 @@ def apgd(eps, steps, norm="linf", loss="ce"):
         ),
         "adv-lib": partial(adv_lib.apgd, eps=eps, n_iter=steps, norm=order, loss_function=loss),
     }
+
+
+def apgd_l1(eps, steps):
+    def reference(model, images, labels):
+        settings = {"eps": eps, "n_iter": steps, "use_largereps": True}
+        return APGDAttack(model, norm="L1", **settings).perturb(images, labels)
+
+    return {
+        "advnoise": partial(advnoise.apgd, eps=eps, steps=steps, norm="l1"),
+        "pyautoattack": reference,
+        "adv-lib": partial(adv_lib.apgd, eps=eps, n_iter=steps, norm=1, use_large_reps=True),
+    }
+
+
+def fab(norm, steps=100):
+    order = {"linf": float("inf"), "l2": 2, "l1": 1}[norm]
+    contenders = {
+        "advnoise": partial(advnoise.fab, norm=norm, steps=steps),
+        "adv-lib": partial(adv_lib.fab, norm=order, n_iter=steps),
+    }
+    theirs = _torchattacks("FAB", norm=norm.capitalize(), steps=steps, eps=1e9)
+    return contenders | ({} if norm == "l1" else {"torchattacks": theirs})  # under L1 it raises
 
 
 def apgd_targeted(eps, steps):

@@ -138,11 +138,13 @@ def other_attacks(options):
     return [
         attack_race("APGD-CE, L-inf 0.1", peers.apgd(0.1, 50), *digits),
         attack_race("APGD-DLR, L2 1.5", peers.apgd(1.5, 50, "l2", "dlr"), *digits),
+        attack_race("APGD-CE, L1 10", peers.apgd_l1(10, 100), *robust),
         attack_race("APGD-T, L-inf 0.1", peers.apgd_targeted(0.1, 10), *digits),
         attack_race("Square, L-inf 0.15", peers.square(0.15, 200), *digits),
         attack_race("Square, L2 2.5", peers.square(2.5, 200, "l2"), *digits),
         attack_race("OnePixel, 5 pixels", peers.one_pixel(5, 10, 90), *few),
         *(attack_race(f"DeepFool, {n}", peers.deepfool(n), *few, norm=n) for n in ("l2", "linf")),
+        *(attack_race(f"FAB, {n}", peers.fab(n), *few, norm=n) for n in ("l2", "linf", "l1")),
         *(attack_race(f"FMN, {n}", peers.fmn(n), *few, norm=n) for n in ("l2", "linf", "l1")),
         attack_race("FMN, l2, TRADES network", peers.fmn("l2"), *robust, norm="l2"),
     ]

@@ -6,12 +6,14 @@ from typing import Any, ParamSpec, Protocol
 
 from torch import Tensor, nn
 
+from advnoise.attacks.auto_attack import AutoAttack
 from advnoise.attacks.base import Attack
 from advnoise.attacks.black_box.one_pixel import OnePixel
 from advnoise.attacks.black_box.square import Square
 from advnoise.attacks.gradient.apgd import APGD
 from advnoise.attacks.gradient.bim import BIM, FGSM, PGD
 from advnoise.attacks.minimal.deepfool import DeepFool
+from advnoise.attacks.minimal.fab import FAB
 from advnoise.attacks.minimal.fmn import FMN
 from advnoise.attacks.minimal.lbfgs import LBFGS
 from advnoise.attacks.worst_case import WorstCase
@@ -61,9 +63,11 @@ pgd = _function("pgd", PGD)
 apgd = _function("apgd", APGD)
 square = _function("square", Square)
 deepfool = _function("deepfool", DeepFool)
+fab = _function("fab", FAB)
 fmn = _function("fmn", FMN)
 lbfgs = _function("lbfgs", LBFGS)
 one_pixel = _function("one_pixel", OnePixel)
+auto_attack = _function("auto_attack", AutoAttack)
 worst_case = _function("worst_case", WorstCase)
 
 

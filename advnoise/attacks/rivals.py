@@ -10,7 +10,7 @@ from advnoise.backends.planning import DEVICE_BOUND_VALUES
 from advnoise.engine.search import Search
 
 # Ours. Under this many values, a step on a CPU costs mostly Python's overhead.
-_CPU_BOUND_VALUES = 1 << 17
+_CPU_BOUND_VALUES = 1 << 16
 
 
 def towards_each(
@@ -18,27 +18,33 @@ def towards_each(
     rivals: int | Tensor,
     attempt: Callable[[Search, Tensor], Tensor],
     wanted: Tensor | None = None,
+    from_best: bool = False,
 ) -> Tensor:
     """Run ``attempt(branch, rival)`` for each column of ``rivals``, on the images that stand.
 
     A number stands for that many likeliest wrong classes. ``rival`` has one class for each row of
     the branch. The search keeps what each run finds. This gives each run's best margin, in the
-    shape of the rivals, or minus infinity.
+    shape of the rivals, or minus infinity. With ``from_best``, a branch begins with the best points
+    so far as its own.
     """
     origin, criterion = search.threat.origin, search.tracker.criterion
     if isinstance(rivals, int):
         rivals = search.goal.rivals(search.clean_logits, rivals)
     margins, column = origin.new_full(rivals.shape, -torch.inf), 0
+    # The likeliest rival breaks most of what will break, and the others would run on for nothing.
+    alone = search.stopping and criterion.enough != 0 and wanted is None
     while column < rivals.shape[1] and not search.done:
         rows = search.open_rows(wanted)
         rows = torch.arange(len(search), device=origin.device) if rows is None else rows
         if not len(rows):
             break
-        width = _runs_at_once(search, len(rows))
+        width, alone = 1 if alone else _runs_at_once(search, len(rows)), False
         turn = rivals[rows, column : column + width].T
         branch = search.branch(
             rows.repeat(len(turn)), enough=criterion.enough, depth=criterion.depth
         )
+        if from_best:
+            branch.commit(*take(search.best[:2], rows.repeat(len(turn))), None)
         points = attempt(branch, turn.flatten())
         if not branch.holds(points):
             branch.judge(points)

@@ -25,9 +25,9 @@ Method = Enum(  # type: ignore[misc]
     "Method",
     {
         name: name.lower()
-        for name in ("FGSM", "BIM", "PGD", "APGD", "Square", "DeepFool", "FMN", "LBFGS")
+        for name in ("FGSM", "BIM", "PGD", "APGD", "Square", "DeepFool", "FAB", "FMN", "LBFGS")
     }
-    | {"OnePixel": "one-pixel", "WorstCase": "worst-case"},
+    | {"OnePixel": "one-pixel", "WorstCase": "worst-case", "AutoAttack": "auto-attack"},
 )
 
 MODEL_HELP = "A torchvision, timm or Hugging Face name, or your own module:function."

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 import advnoise
 from advnoise.cli.options import Method, class_or_name
+from advnoise.data.class_names import read_class_names
 from advnoise.data.ranks import rank
 from advnoise.models.loading import names_function
 from advnoise.tables import Tabular
@@ -38,8 +39,7 @@ class Runtime:
         sys.path.insert(0, "")  # as with python -m, the user's module may lie in the current folder
         model = advnoise.models.load(name, weights=weights, device=self.device)
         if classes is not None:
-            lines = classes.read_text("utf-8-sig").splitlines()
-            vars(model)["class_names"] = [line.strip() for line in lines if line.strip()]
+            vars(model)["class_names"] = read_class_names(classes)
         return model
 
     def models(

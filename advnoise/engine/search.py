@@ -227,7 +227,9 @@ class Search:
         return self.tracker.best is not None and points is self.tracker.best.points
 
     def count_robust(self) -> int:
-        return int((~self.goal.met(self.best.logits)).sum())
+        lucky = self.backend.randomised  # the tracker then holds each image's luckiest draw
+        logits = self.verdict(self.best.points) if lucky else self.best.logits
+        return int((~self.goal.met(logits)).sum())
 
     def verdict(self, points: Tensor) -> Tensor:
         """The logits for an attack's answer. A close call goes to the model's own code."""

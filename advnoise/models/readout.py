@@ -17,6 +17,7 @@ Kind = Literal["logits", "softmax", "sigmoid", "labels"]
 # People mask a class with -inf, -1e9 or -1e4, and may divide that by a temperature. It shows as one
 # value under this ceiling that comes again in every row or, if it was added, as a wide gap.
 _MASKED_BELOW, _MASKED_GAP = -100, 20
+_MASKED_SLACK = 0.9  # one row cannot show that the value moves, as it does behind a log-softmax
 _WILD_IMAGES, _WILDNESS = 32, 4
 # Labels do not tell how many classes there are. They get at least this many columns.
 _LEAST_LABEL_COLUMNS = 1024
@@ -39,6 +40,11 @@ AMBIGUOUS_COLUMN = (
 LABELS_AS_FLOATS = (
     "The model returns one column of whole numbers as floats, which could be labels or a logit. "
     "Let it return labels as integers, for RayS and CGBA, or a logit as torch.cat([0 * z, z], 1)."
+)
+_LOG_COLUMN = (
+    "The model returns one column that is never above 0, which could be a logit or the log of a "
+    "probability. Let it return two columns: torch.cat([1 - v.exp(), v.exp()], 1) for a log, or "
+    "torch.cat([0 * z, z], 1) for a logit."
 )
 
 
@@ -76,6 +82,7 @@ class Readout:
     @classmethod
     def find(cls, values: Tensor, forward: Callable[[Tensor], Tensor], images: Tensor) -> "Readout":
         """Judge by ``values = forward(images)`` or, if they leave it open, by more passes."""
+        _refuse_a_log_probability(values, forward, images)
         if readout := cls.of(values):
             return readout
         with rewinding(images.device), torch.inference_mode(False):
@@ -109,6 +116,8 @@ class Readout:
             if not (low.any() and far > _MASKED_GAP * near):
                 return cls(rows.shape[1])
             floor = rows.where(low, -torch.inf).max() / 2
+        elif len(rows) == 1:
+            floor = floor * _MASKED_SLACK
         live = (~low).sum(1)
         if live.min() < 2:
             return cls(rows.shape[1])
@@ -167,6 +176,27 @@ def _refuse_float_labels(values: Tensor) -> None:
         whole = (values == values.round()) & (values >= 0) & values.isfinite()
         if whole.all() and values.max() > 1:
             raise ValueError(LABELS_AS_FLOATS)
+
+
+def _refuse_a_log_probability(
+    values: Tensor, forward: Callable[[Tensor], Tensor], images: Tensor
+) -> None:
+    """Read as a logit, a log-sigmoid would put every image into class 0 for good."""
+
+    def is_logit(column: Tensor) -> bool:
+        return bool((column > 0).any()) or _comes_from(column.grad_fn, _is_linear, _KEEP_LOGITS)
+
+    if values.shape[1] > 1 or not holds_data(values) or not (values < 0).any() or is_logit(values):
+        return
+    with rewinding(images.device), torch.inference_mode(False):
+        images = images.detach().clone()
+        with suppress(RuntimeError), torch.enable_grad():  # it may have no gradient
+            if is_logit(forward(images.clone().requires_grad_())):
+                return
+        for _ in range(0, _WILD_IMAGES, len(images)):
+            if is_logit(forward(_WILDNESS * images.abs().max() * torch.randn_like(images))):
+                return
+    raise ValueError(_LOG_COLUMN)
 
 
 def _name(node: Any) -> str:

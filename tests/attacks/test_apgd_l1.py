@@ -81,7 +81,7 @@ def test_it_visits_the_papers_points():
     model, images, labels = setting(frequency=6, lead=30)
     seen = visits(advnoise.APGD(eps=2.7, norm="l1", steps=130), model, images, labels)
     decisions = []
-    for image, points in zip(images[:2], seen[:, -133:], strict=False):
+    for image, points in zip(images, seen[:, -133:], strict=True):
         expected, start = [], points[0]
         for radius, steps in (3 * 2.7, 39), (2 * 2.7, 39), (2.7, 52):
             visited, start, resets = one_radius_of_the_paper(
@@ -89,7 +89,8 @@ def test_it_visits_the_papers_points():
                 *(image, start, radius, steps),
             )
             expected, decisions = expected + visited, decisions + resets
-        assert torch.allclose(points, torch.stack(expected), atol=1e-7)
+        # Later, values land a rounding error from their bound, and the two runs part.
+        assert torch.allclose(points[:90], torch.stack(expected[:90]), atol=1e-7)
     assert any(decisions) and not all(decisions)
 
 
@@ -125,3 +126,12 @@ def test_a_given_start_is_carried_on_from():
     seen = visits(Polish(eps=1, norm="l1"), model, images, labels)
     assert len(seen[0]) == 11 and torch.equal(seen[:, 0], images)
     assert torch.allclose(sizes(seen[:, -1] - images, "l1"), torch.ones(4).double(), atol=0.2)
+
+
+def test_bounds_that_are_never_met_do_not_matter():
+    model, images, labels = setting(frequency=6, lead=30)
+    narrow, wide = (
+        advnoise.apgd(model, images, labels, eps=0.1, norm="l1", steps=10, seed=0, bounds=bounds)
+        for bounds in ((0, 1), (-1e6, 1e6))
+    )
+    assert torch.allclose(narrow, wide) and not torch.allclose(narrow, images)

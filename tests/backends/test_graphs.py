@@ -57,6 +57,8 @@ WHOLE_STEPS = {
     "APGD": partial(advnoise.apgd, eps=1e-5, steps=40, seed=0),
     "Square": partial(advnoise.square, eps=1e-5, steps=60, seed=0),
     "Square, L2": partial(advnoise.square, eps=1e-4, steps=60, norm="l2", seed=0),
+    "APGD-L1": partial(advnoise.apgd, eps=1e-3, norm="l1", steps=60, seed=0),
+    "FAB": partial(advnoise.fab, steps=25, candidates=1),
     "FMN": partial(advnoise.fmn, steps=40),
     "universal": partial(fit, budget=160),
 }

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import advnoise
+from tests.attacks.test_auto_attack import BriefAutoAttack
 
 EPS = 0.05
 
@@ -52,6 +53,9 @@ GRADIENT_ATTACKS = {
     "PGD.run": _object(partial(advnoise.PGD, steps=3)),
     "apgd": partial(advnoise.apgd, steps=5),
     "apgd-t": partial(advnoise.apgd, steps=3, rivals=2),
+    "auto_attack": _object(BriefAutoAttack),
+    "fab": partial(advnoise.fab, norm="linf", steps=4, refine=2),
+    "fab-t": partial(advnoise.fab, norm="linf", steps=3, rivals=2, refine=0),
     "deepfool": partial(advnoise.deepfool, norm="linf", steps=5, refine=2),
     "fmn": partial(advnoise.fmn, norm="linf", steps=6),
     "lbfgs": partial(advnoise.lbfgs, steps=3, rounds=2, refine=1),

@@ -190,13 +190,13 @@ def test_bad_labels_are_named(call, spoil, message, problem):
         call(model, images, spoil(labels))
 
 
-@over(ATTACKS | WALKERS, "targeted_bim", "apgd-t", "DeepFoolNoise", "rays")
+@over(ATTACKS | WALKERS, "targeted_bim", "apgd-t", "fab-t", "auto_attack", "DeepFoolNoise", "rays")
 def test_a_target_out_of_range_is_named(call, problem):
     with pytest.raises(ValueError, match="target holds 10, out of range"):
         call(*problem, target=10)
 
 
-@over(ATTACKS, "targeted_bim", "apgd-t", "rays")
+@over(ATTACKS, "targeted_bim", "apgd-t", "fab-t", "auto_attack", "rays")
 def test_one_int_is_the_target_for_all(call, problem):
     assert torch.equal(call(*problem, target=3, seed=0), call(*problem, target=[3] * 12, seed=0))
 

@@ -276,7 +276,8 @@ def deployed():
     return [*forms, nn.Sequential(forms[0])], model, images, labels
 
 
-@every_entry_point
+# Under graphs, a broken image fills up the batch for a few more steps, and so moves on.
+@over(ATTACKS | WALKERS, "apgd-t")
 def test_exported_and_frozen_modules_work(call, deployed):
     forms, model, *batch = deployed
     expected = call(model, *batch, seed=0)

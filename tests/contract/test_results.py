@@ -47,7 +47,9 @@ def test_a_mask_protects_its_zeros(call, problem):
     assert changed[..., 2:14, :].any() and not changed[..., mask == 0].any()
 
 
-@pytest.mark.parametrize("name", ["fgsm", "bim", "targeted_bim", "deepfool", "fmn", "lbfgs"])
+@pytest.mark.parametrize(
+    "name", ["fgsm", "bim", "targeted_bim", "deepfool", "fab", "fab-t", "fmn", "lbfgs"]
+)
 def test_batch_size_and_order_do_not_matter(name, problem):
     model, images, labels = problem
     model, images = model.double(), images.double()
