@@ -1,15 +1,13 @@
 """From the names that people give classes to the model's own indices."""
 
-import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from advnoise.data.class_names import ClassNames
+from advnoise.data.class_names import ClassNames, plain_number
 from advnoise.data.imagenet import IMAGENET_CLASSES, imagenet_indices, wordnet_id
 from advnoise.models.pretrained import has_background
 
-_NUMBER = re.compile(r"\d+([.,]0+)?|\d\.\d+[eE]\+\d\d")
 _GIVE_NAMES = "Give the names in output order (class_names=, or --classes)."
 
 
@@ -57,7 +55,7 @@ class Classes:
 
     def lookup(self, labels: Collection[str]) -> Callable[[str], int]:
         """A function from each of a data set's labels (name, WordNet id or number) to its index."""
-        spelt = {label: _plain(label) for label in labels}
+        spelt = {label: plain_number(label) for label in labels}
         table, ids = ClassNames(self.names or (), labels), self._wordnet_indices(labels)
         # Numbers are all names or all indices: a mixture would be shifted in part.
         numbers_are_names = any(
@@ -88,7 +86,7 @@ class Classes:
 
     def numbered(self, label: str, first: int = 0) -> int:
         """The index for a number that counts the outputs from ``first``."""
-        if not (number := _plain(label)).isdecimal():
+        if not (number := plain_number(label)).isdecimal():
             raise ValueError(f"{label!r} is not a class index.")
         index = int(number) - first
         if index < 0:
@@ -114,10 +112,3 @@ class Classes:
         if has_background(self.names or ()):
             return {synset: index + 1 for synset, index in imagenet_indices().items()}
         return imagenet_indices() if self.are_imagenet else {}
-
-
-def _plain(label: str) -> str:
-    """A label, with a whole number as a spreadsheet writes it (2.0, 2,0, 2.00E+00) made plain."""
-    if _NUMBER.fullmatch(label) and (number := float(label.replace(",", "."))).is_integer():
-        return str(int(number))
-    return label

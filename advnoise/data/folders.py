@@ -1,7 +1,9 @@
 """A folder of images as a data set whose labels are the model's own indices."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -11,11 +13,13 @@ from torch.utils.data import Dataset
 from advnoise._helpers.freezing import frozen
 from advnoise._helpers.state import entry_point
 from advnoise.data import layouts
+from advnoise.data.class_names import in_output_order
 from advnoise.data.classes import Classes
 from advnoise.data.imagenet import scored_classes
 from advnoise.data.images import read_image, shared_bits
 from advnoise.data.label_files import read_labels
 from advnoise.models import input_shape, outputs
+from advnoise.models.exported import static_batch_size
 from advnoise.models.resizing import resizing_of
 
 
@@ -31,7 +35,8 @@ class ImageFolder(Dataset[Tensor | tuple[Tensor, int]]):
         labels: A CSV or text file of file names and labels. By default, one that lies in
             ``root``, or beside it and is named after it.
         size: As for :func:`read_image`. By default the model's, or else the images' own.
-        class_names: The names of the model's outputs in order, if it does not know them.
+        class_names: The names of the model's outputs in order, if it does not know them. A dict
+            between names and indices will do too.
         bits: As for :func:`read_image`. By default, one depth that holds all the images.
 
     Attributes:
@@ -53,7 +58,7 @@ class ImageFolder(Dataset[Tensor | tuple[Tensor, int]]):
         *,
         labels: str | os.PathLike[str] | None = None,
         size: int | Sequence[int] | None = None,
-        class_names: Sequence[str] | None = None,
+        class_names: Sequence[str] | Mapping[int, str] | Mapping[str, int] | None = None,
         bits: int | None = None,
     ) -> None:
         given = Path(root)
@@ -67,11 +72,14 @@ class ImageFolder(Dataset[Tensor | tuple[Tensor, int]]):
         self.channels, own_size = (3, None) if model is None else input_shape(model)
         self.size = size or own_size
         self.resizing = resizing_of(model) if self.size else None
-        self.bits = bits or shared_bits(self.paths)
+        self._stated_bits = bits
         self._shape = self._read(0).shape
 
-        self.class_names = class_names or getattr(model, "class_names", None)
+        names = getattr(model, "class_names", None) if class_names is None else class_names
+        self.class_names = None if names is None else in_output_order(names) or None
         count = len(self.class_names) if self.class_names else self._count_classes(model)
+        if self.class_names:
+            self._check_count(model, len(self.class_names))
         classes = Classes(self.class_names, count, layouts.listed_wordnet_ids(self.root))
         table = Path(labels) if labels else None
         if table is None and not self.single:
@@ -97,10 +105,27 @@ class ImageFolder(Dataset[Tensor | tuple[Tensor, int]]):
             )
         return image if self.labels is None else (image, self.labels[index])
 
+    @cached_property
+    def bits(self) -> int | None:
+        """Found when the first deep image is read, because it opens every file."""
+        return self._stated_bits or shared_bits(self.paths)
+
     def _read(self, index: int) -> Tensor:
+        path = self.paths[index]
         return read_image(
-            self.paths[index], self.size, self.channels, bits=self.bits, resizing=self.resizing
+            path, self.size, self.channels, bits=lambda: self.bits, resizing=self.resizing
         )
+
+    def _check_count(self, model: nn.Module | None, names: int) -> None:
+        """One name too many at the top of a list would shift every label."""
+        count = None
+        with suppress(RuntimeError, AssertionError):  # it may take one batch size only
+            count = self._count_classes(model)
+        if count not in (None, max(names, 2)):
+            raise ValueError(
+                f"There are {names} class names, but the model has {count} classes. Give one name "
+                "for each, with no heading and no 'background' that the model lacks."
+            )
 
     @entry_point
     def _count_classes(self, model: nn.Module | None) -> int | None:
@@ -108,5 +133,6 @@ class ImageFolder(Dataset[Tensor | tuple[Tensor, int]]):
             return None
         with frozen(model) as (network, _):
             weights = (weight for weight in network.parameters() if weight.is_floating_point())
-            black = next(weights, torch.empty(0)).new_zeros(2, *self._shape)
+            count = static_batch_size(network) or 2
+            black = next(weights, torch.empty(0)).new_zeros(count, *self._shape)
             return max(outputs.scores(network(black), len(black)).shape[1], 2)

@@ -12,7 +12,7 @@ import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from advnoise.data.bit_depth import container_bits, eight_bit, hides_depth, used_bits
+from advnoise.data.bit_depth import Bits, container_bits, eight_bit, hides_depth, used_bits
 from advnoise.data.resizing import centre_crop
 from advnoise.models import Resizing
 
@@ -25,6 +25,8 @@ _NOT_PICTURES = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "PDF", "WMF")
 _UNREADABLE = {".avif", ".dcm", ".dicom", ".exr", ".heic", ".heif", ".jxl", ".pam"}
 # Formats with a signature, which no text file has by chance.
 _SIGNED_FORMATS = ("JPEG", "PNG", "GIF", "TIFF", "WEBP", "JPEG2000")
+# A text may begin as these do, so their whole header has to be sound.
+_WEAKLY_SIGNED_FORMATS = ("BMP", "PPM", "AVIF")
 
 
 def read_image(
@@ -32,7 +34,7 @@ def read_image(
     size: int | Sequence[int] | None = None,
     channels: int = 3,
     *,
-    bits: int | None = None,
+    bits: Bits = None,
     resizing: Resizing | None = None,
 ) -> Tensor:
     """Read an image, upright and on white, as 8-bit values in [0, 1] of shape (C, H, W).
@@ -70,17 +72,15 @@ def read_image(
 
 def shared_bits(paths: Sequence[Path]) -> int | None:
     """One depth for a set of deep images, so that the dark ones among them stay dark."""
-    with _opened(paths[0]) as first:
-        if not hides_depth(first):
-            return None
-        most, found = container_bits(first), 0
+    found = 0
     for path in paths:
-        with _opened(path) as image:
+        # A broken file is named when its own turn comes.
+        with suppress(ValueError), _opened(path) as image:
             if hides_depth(image):
                 found = max(found, used_bits(image))
-        if found >= most:
-            break
-    return found
+                if found >= container_bits(image):
+                    break
+    return found or None
 
 
 def is_image(path: Path) -> bool:
@@ -92,7 +92,7 @@ def is_image(path: Path) -> bool:
     try:
         Image.open(path, formats=_SIGNED_FORMATS).close()
     except UnidentifiedImageError:
-        return False
+        return _opens_as(path, [one for one in _WEAKLY_SIGNED_FORMATS if one in Image.OPEN])
     except (OSError, Image.DecompressionBombError):
         pass  # reading it will name the fault
     return True
@@ -102,6 +102,14 @@ def is_image(path: Path) -> bool:
 def image_suffixes() -> frozenset[str]:
     known = Image.registered_extensions().items()
     return frozenset(suffix for suffix, kind in known if kind not in _NOT_PICTURES) | _UNREADABLE
+
+
+def _opens_as(path: Path, formats: list[str]) -> bool:
+    try:
+        Image.open(path, formats=formats).close()
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return False
+    return True
 
 
 @contextmanager

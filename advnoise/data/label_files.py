@@ -25,6 +25,7 @@ _LABEL_COLUMNS = (
 )
 _FILE_COLUMN = re.compile(r"(file|image|img)(name|id|path)?|path")
 _ROW_NUMBER_COLUMN = re.compile(r"(unnamed\d+)?")  # as pandas and R write it, and read it back
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]000")  # or a whole number with three decimals
 _SAMPLE_LINES = 100  # enough to get past any title
 # Caffe's lists put a space before the label, and do not quote spaces within either.
 _NAME_AND_LABEL = re.compile(r"(.+?\.[a-zA-Z]\w{1,3})\s+(.+)")
@@ -46,11 +47,15 @@ class FileNames:
         self._files |= exact
 
     def find(self, cell: str) -> list[Path]:
-        return self._files.get(_key(cell), [])
+        found = self._files.get(_key(cell), [])
+        if len(found) > 1:  # on Linux, A.png may lie beside a.png
+            cased = [file for file in found if cell.endswith((file.name, file.stem))]
+            return cased if len({file.parent for file in found}) == len(cased) == 1 else found
+        return found
 
     def resembles(self, cell: str) -> bool:
         """Whether a cell names an image, present or not."""
-        return bool(self.find(cell)) or os.path.splitext(cell)[1].lower() in image_suffixes()
+        return bool(self.find(cell)) or _has_image_suffix(cell)
 
 
 def read_labels(table: Path, root: Path, files: Sequence[Path], classes: Classes) -> list[int]:
@@ -58,7 +63,9 @@ def read_labels(table: Path, root: Path, files: Sequence[Path], classes: Classes
     names = FileNames(root, files)
     rows = _rows(table, names)
     header, body, file_column, label_column = _columns(table, rows, names)
-    index_of = _lookup(header, label_column, {row[label_column] for _, row in body}, classes)
+    given = {row[label_column] for _, row in body}
+    index_of = _lookup(header, label_column, given, classes)
+    three_decimals = len(given) > 1 and all(one.endswith((".000", ",000")) for one in given)
     labels: dict[Path, int] = {}
     for line, row in body:
         name, label = row[file_column], row[label_column]
@@ -68,6 +75,10 @@ def read_labels(table: Path, root: Path, files: Sequence[Path], classes: Classes
                 raise ValueError(f"{name!r} names {len(found) or 'no'} images in {root}.")
             if not label:
                 raise ValueError(f"{name} has no label.")
+            if _THOUSANDS.fullmatch(label) and not three_decimals:
+                raise ValueError(
+                    f"{label!r} may be {label[:-4]} or {label[:-4]}000. Write it in digits alone."
+                )
             if labels.setdefault(found[0], index := index_of(label)) != index:
                 raise ValueError(f"{name} is listed twice, with different labels.")
         except ValueError as error:
@@ -138,7 +149,9 @@ def _columns(table: Path, rows: Rows, names: FileNames) -> tuple[list[str], Rows
         raise ValueError(f"No row of {table} names an image in {names.root}.")
     width = max(len(row) for _, row in rows)
     rows = [(line, row + [""] * (width - len(row))) for line, row in rows]
-    above = [(i, list(map(_heading, rows[i][1]))) for i in reversed(range(first + 1))]
+    # A heading such as "label" may be the stem of an image, and a class may be called "target".
+    lowest = first - any(map(_has_image_suffix, rows[first][1]))
+    above = [(i, list(map(_heading, rows[i][1]))) for i in reversed(range(lowest + 1))]
     last, header = next(((i, h) for i, h in above if set(h) & set(_LABEL_COLUMNS)), (first - 1, []))
     body = rows[last + 1 :]
     columns = enumerate(zip(*(row for _, row in body), strict=True))
@@ -148,15 +161,23 @@ def _columns(table: Path, rows: Rows, names: FileNames) -> tuple[list[str], Rows
         label = next(header.index(name) for name in _LABEL_COLUMNS if name in header)
         filled.pop(label, None)
         return header, body, _file_column(table, header, filled, names), label
-    if len(filled) == 2 and first and not rows[first - 1][1][0] and rows[first - 1][1][1]:
-        header = above[1][1]  # pandas' blank heading above its row numbers
+    # Headings of the user's own stand above every column, but for pandas' row numbers.
+    if first and len(filled) > 1 and all(rows[first - 1][1][c] for c in filled if c):
+        header = list(map(_heading, rows[first - 1][1]))
     files = _file_column(table, header, filled, names)
-    others = [column for column in filled if column != files]
+    others = [c for c in filled if c != files and not _numbers_the_rows(header, c, filled[c])]
     if len(others) > 1:  # Tiny-ImageNet has no headings, and a box after each WordNet id
         others = [column for column in others if all(map(wordnet_id, filled[column]))]
     if len(others) != 1:
         raise ValueError(f"{table} needs a column of file names, and one headed 'label'.")
     return [], body, files, others[0]
+
+
+def _numbers_the_rows(header: list[str], column: int, cells: tuple[str, ...]) -> bool:
+    if header:
+        return bool(_ROW_NUMBER_COLUMN.fullmatch(header[column]))
+    counts = (tuple(map(str, range(start, start + len(cells)))) for start in (0, 1))
+    return column == 0 and cells in counts
 
 
 def _file_column(
@@ -196,6 +217,10 @@ def _lookup(
     if heading == "truelabel" and "imageid" in header and numbers and classes.are_imagenet:
         return partial(classes.numbered, first=1)
     return classes.lookup(labels)
+
+
+def _has_image_suffix(cell: str) -> bool:
+    return os.path.splitext(cell)[1].lower() in image_suffixes()
 
 
 def _heading(cell: str) -> str:

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from itertools import chain, pairwise
 from pathlib import Path
 
@@ -11,21 +12,31 @@ from advnoise.data.imagenet import wordnet_id
 from advnoise.data.images import is_image
 from advnoise.data.label_files import FileNames, lists_labels
 
-_SPLITS = ("val", "valid", "validation", "test", "train")
+_SPLITS = ("val", "valid", "validation", "test", "testing", "train", "training")  # best first
+_SPLIT_WORD = re.compile(f"(?<![a-z])({'|'.join(_SPLITS)})(?![a-z])")
+_KAGGLE = Path("ILSVRC", "Data", "CLS-LOC")  # from its label files down to its splits
 _IMAGES = "images"  # NIPS 2017 and Tiny-ImageNet keep theirs in a folder of this name
+_EXPORT = [_IMAGES, "pictures"]  # what attack_folder writes
 _SEVERITIES = {"1", "2", "3", "4", "5"}  # ImageNet-C: corruption/severity/class/image
 _CSV_SUFFIXES = (".csv", ".tsv")
 _PLACEHOLDER_LABELS = ("test.txt", "sample_submission.csv")  # Caffe's and Kaggle's
+_ATTACK_TARGETS = "target_class.csv"  # NIPS 2017 puts it among the images
 _SYSTEM_FILES = ("__MACOSX", "@eaDir", "Thumbs.db")
 _BACKUP_ENDINGS = ("~", ".bak", ".part", ".tmp", "_original")
+_CLASS_NAMES = "the class names (class_names=, or --classes)"
 
 
 def split(root: Path) -> Path:
     """The split to score on, if the folder holds splits, and otherwise the folder."""
+    root = root / _KAGGLE if (root / _KAGGLE).is_dir() else root
     folders = [path.name for path in _entries(root) if path.is_dir()]
-    splits = [name for name in _SPLITS if name in folders]
-    # One such name among others is a class: CIFAR-100 has a "train".
-    return root / splits[0] if len(splits) > 1 or (splits and len(folders) == 1) else root
+    if folders == _EXPORT or (len(folders) == 1 and folders[0].lower() in _SPLITS):
+        return root / folders[0]
+    families = _split_families(folders)
+    if len(families) > 1:
+        first, second = (family[0] for family in families[:2])
+        raise ValueError(f"{root} has several sets of splits. Give one folder: {first}, {second}.")
+    return root / families[0][0] if families else root
 
 
 def image_files(root: Path) -> list[Path]:
@@ -76,17 +87,36 @@ def folder_labels(root: Path, paths: Sequence[Path], classes: Classes) -> list[i
         loose = paths[folders.index(())]
         raise ValueError(f"{loose} lies outside the class folders. Move it into one, or away.")
     depth = _class_depth(root, set(folders), classes)
-    indices = classes.of_folders({parts[depth] for parts in folders})
+    names = {parts[depth] for parts in folders}
+    if classes.names is None and _IMAGES in map(str.lower, names):
+        raise ValueError(
+            f"{root} has other pictures beside '{_IMAGES}', which is hardly a class. Give that "
+            f"folder, or {_CLASS_NAMES}."
+        )
+    indices = classes.of_folders(names)
     return [indices[parts[depth]] for parts in folders]
 
 
 def listed_wordnet_ids(root: Path) -> list[str]:
     """The classes in Tiny-ImageNet's ``wnids.txt``, which lies above ``val/images``."""
     folder = root.resolve()
-    while folder.name in (_IMAGES, *_SPLITS) and not (folder / "wnids.txt").is_file():
+    while folder.name.lower() in (_IMAGES, *_SPLITS) and not (folder / "wnids.txt").is_file():
         folder = folder.parent
     listing = folder / "wnids.txt"
     return listing.read_text("utf-8-sig").split() if listing.is_file() else []
+
+
+def _split_families(folders: Iterable[str]) -> list[list[str]]:
+    """Folders whose names differ only in the split, as ``seg_test`` and ``seg_train``. Best first.
+
+    One such name by itself is a class: CIFAR-100 has a "train".
+    """
+    families = defaultdict(list)
+    for name in folders:
+        if word := _SPLIT_WORD.search(name.lower()):
+            rest = word.string[: word.start()], word.string[word.end() :]
+            families[rest].append((_SPLITS.index(word[0]), name))
+    return [[name for _, name in sorted(one)] for one in families.values() if len(one) > 1]
 
 
 def _class_depth(root: Path, folders: set[tuple[str, ...]], classes: Classes) -> int:
@@ -106,9 +136,16 @@ def _class_depth(root: Path, folders: set[tuple[str, ...]], classes: Classes) ->
     if depth == 0 and 0 not in named and levels[0] <= _SEVERITIES and repeated:
         raise ValueError(
             f"The numbered folders in {root} may be severities or classes. Give one severity's "
-            "folder, or the class names (class_names=, or --classes)."
+            f"folder, or {_CLASS_NAMES}."
         )
-    if any(len(level.intersection(_SPLITS)) > 1 for level in levels[:depth]):
+    # As with clean/cat, clean/dog, foggy/cat and foggy/dog for a model with two outputs.
+    rivalled = repeated and len(levels[1]) == classes.count
+    if depth == 0 and one_per_output and rivalled and not all(map(str.isdecimal, levels[0])):
+        raise ValueError(
+            f"The classes may be the folders in {root}, or the folders in those. Give one of the "
+            f"former, or {_CLASS_NAMES}."
+        )
+    if any(map(_split_families, levels[: depth + 1])):
         raise ValueError(f"{root} has several splits further down. Give the folder of one.")
     return depth
 
@@ -122,17 +159,21 @@ def _folders(root: Path, paths: Sequence[Path]) -> list[tuple[str, ...]]:
 
 def _tables(folder: Path) -> list[Path]:
     suffixes = (*_CSV_SUFFIXES, ".txt")
-    return [path for path in _entries(folder) if path.suffix.lower() in suffixes and path.is_file()]
+    tables = [path for path in _entries(folder) if path.suffix.lower() in suffixes]
+    return [path for path in tables if path.is_file() and path.name != _ATTACK_TARGETS]
 
 
 def _tables_beside(root: Path) -> list[Path]:
     """For ``val/``: val.txt, LOC_val_solution.csv and the like. For ``images/``: any table."""
     folder = Path(os.path.abspath(root))
-    name = folder.name.lower()
-    if name not in (_IMAGES, *_SPLITS) or not os.access(folder.parent, os.R_OK):
+    words = set(_SPLIT_WORD.findall(folder.name.lower()))
+    above = (
+        folder.parents[len(_KAGGLE.parts)] if folder.parent.match(str(_KAGGLE)) else folder.parent
+    )
+    if not (words or folder.name.lower() == _IMAGES) or not os.access(above, os.R_OK):
         return []
-    tables = [t for t in _tables(folder.parent) if t.name not in _PLACEHOLDER_LABELS]
-    return [t for t in tables if name == _IMAGES or name in re.split(r"[\W_]", t.stem.lower())]
+    tables = [t for t in _tables(above) if t.name not in _PLACEHOLDER_LABELS]
+    return [t for t in tables if words <= set(_SPLIT_WORD.findall(t.stem.lower()))]
 
 
 def _entries(folder: Path) -> list[Path]:

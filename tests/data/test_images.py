@@ -48,8 +48,9 @@ def test_deep_pixels_span_the_same_greys(name, dtype, bits, tmp_path):
         (unsigned_tiff(12, 2, bytes.fromhex("000333")), [0, 51]),
         (unsigned_tiff(32, 2, struct.pack("<II", 0x33333333, 2**32 - 1)), [51, 255]),
         (b"P5 2 1 4095 " + struct.pack(">HH", 0, 48), [0, 3]),
+        (b"P5 2 1 65535 " + struct.pack(">HH", 819, 4095), [51, 255]),
     ],
-    ids=["12-bit TIFF", "unsigned TIFF", "12-bit PGM"],
+    ids=["12-bit TIFF", "unsigned TIFF", "12-bit PGM", "but for the 65535 in any PGM"],
 )
 def test_a_stated_depth_is_believed(content, expected, tmp_path):
     (tmp_path / "a").write_bytes(content)
@@ -65,11 +66,26 @@ def test_a_folder_has_one_depth(tmp_path):
         ImageFolder(tmp_path, bits=10)[1]
 
 
-def test_deep_colour_is_never_read_as_black(tmp_path):
+def test_a_folders_depth_does_not_depend_on_its_first_file(tmp_path):
+    Image.new("L", (2, 2), 7).save(tmp_path / "a.png")
+    for name, value in (("b", 241), ("c", 4095)):
+        Image.new("I;16", (2, 2), value).save(tmp_path / f"{name}.png")
+    assert [round(255 * image.max().item()) for image in ImageFolder(tmp_path)] == [7, 15, 255]
+
+
+def test_a_deeper_file_does_not_blacken_the_others(tmp_path):
+    Image.new("I", (2, 2), 2**28 - 1).save(tmp_path / "a.tif")
+    Image.new("I;16", (2, 2), 65535).save(tmp_path / "b.png")
+    assert [image.max().item() for image in ImageFolder(tmp_path)] == [1, 1]
+
+
+@pytest.mark.parametrize("with_alpha", [False, True], ids=["RGB", "grey and alpha"])
+def test_deep_colour_is_never_read_as_black(with_alpha, tmp_path):
     def write(value):
+        kind, samples = (4, (value, 65535)) if with_alpha else (2, (value,) * 3)
         chunks = (
-            b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0),
-            b"IDAT" + zlib.compress(struct.pack(">BHHH", 0, value, value, value)),
+            b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, kind, 0, 0, 0),
+            b"IDAT" + zlib.compress(struct.pack(f">B{len(samples)}H", 0, *samples)),
             b"IEND",
         )
         framed = (
@@ -86,10 +102,12 @@ def test_deep_colour_is_never_read_as_black(tmp_path):
 def test_no_image_is_dropped_for_its_suffix(tmp_path):
     for suffix in ("pnm", "tga", "j2k", "pcx", "mpo"):
         Image.new("RGB", (16, 16)).save(tmp_path / f"a.{suffix}")
+    for kind in ("BMP", "PPM"):
+        Image.new("RGB", (16, 16)).save(tmp_path / f"{kind}.dat", kind)
     lay_out(tmp_path, "bare", "b.jpg_large", "b.png.bak")
     for name in ("notes", "weights.h5", "paper.pdf"):
         (tmp_path / name).write_text("BMW, P1 and others")
-    assert len(list(ImageFolder(tmp_path))) == 7
+    assert len(list(ImageFolder(tmp_path))) == 9
 
 
 @pytest.mark.filterwarnings("error")

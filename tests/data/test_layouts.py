@@ -128,3 +128,65 @@ def test_a_restriction_that_cannot_hold_is_refused(problem):
         Restricted(problem[0], [1, 10], count=10)
     with pytest.raises(ValueError, match="count="):
         Restricted(problem[0], [1, 2])(problem[1])
+
+
+@pytest.mark.parametrize(
+    ("fit", "scored"),
+    [
+        ("Train", "Test"),
+        ("training", "testing"),
+        ("training_set", "test_set"),
+        ("seg_train", "seg_test"),
+        ("train2017", "val2017"),
+    ],
+)
+def test_splits_are_no_classes_however_they_are_spelt(fit, scored, tmp_path):
+    lay_out(tmp_path, f"{fit}/cat/a.png", f"{fit}/dog/a.png")
+    lay_out(tmp_path, f"{scored}/cat/a.png", f"{scored}/cat/b.png", f"{scored}/dog/a.png")
+    assert ImageFolder(tmp_path, small_network(classes=2)).labels == [0, 0, 1]
+    assert ImageFolder(tmp_path, class_names=["dog", "cat"]).labels == [1, 1, 0]
+
+
+def test_classes_that_sound_like_splits_stay_classes(tmp_path):
+    lay_out(tmp_path, "bullet_train/a.png", "test_tube/a.png")
+    assert ImageFolder(tmp_path, small_network(classes=2)).labels == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        (["clean/cat", "clean/dog", "foggy/cat", "foggy/dog"], "or the folders in those"),
+        (["images", "masks"], "hardly a class"),
+        (["test_x", "train_x", "test_y", "train_y"], "several sets of splits"),
+    ],
+)
+def test_two_folders_are_not_two_classes_by_their_number_alone(folders, message, tmp_path):
+    lay_out(tmp_path, *(f"{folder}/a.png" for folder in folders))
+    with pytest.raises(ValueError, match=message):
+        ImageFolder(tmp_path, small_network(classes=2))
+
+
+def test_the_pictures_of_an_export_are_no_class(tmp_path):
+    lay_out(tmp_path, "images/cat/a.png", "images/dog/a.png", "pictures/cat/a.png")
+    assert ImageFolder(tmp_path, small_network(classes=2)).labels == [0, 1]
+
+
+@pytest.mark.parametrize("folder", [".", "ILSVRC/Data/CLS-LOC", "ILSVRC/Data/CLS-LOC/val"])
+def test_kaggles_imagenet(folder, tmp_path):
+    lay_out(tmp_path / "ILSVRC/Data/CLS-LOC", "val/v.JPEG", f"train/{TENCH}/a.JPEG", "test/t.JPEG")
+    (tmp_path / "LOC_val_solution.csv").write_text(
+        f"ImageId,PredictionString\nv,{GOLDFISH} 1 2 3 4 \n"
+    )
+    assert labels(tmp_path / folder) == [1]
+
+
+def test_a_list_is_found_beside_a_split_with_a_longer_name(tmp_path):
+    (lay_out(tmp_path, "ILSVRC2012_img_val/v.JPEG") / "val.txt").write_text("v.JPEG 65\n")
+    assert labels(tmp_path / "ILSVRC2012_img_val") == [65]
+
+
+def test_the_attack_targets_of_nips_2017_are_no_labels(tmp_path):
+    lay_out(tmp_path, "images/a.png")
+    (tmp_path / "dev_dataset.csv").write_text("ImageId,TrueLabel,TargetClass\na,306,779\n")
+    (tmp_path / "images" / "target_class.csv").write_text("a.png,779\n")
+    assert labels(tmp_path / "images") == [305]

@@ -3,10 +3,12 @@
 import os
 import sys
 
+import numpy as np
 import pytest
 
 import advnoise
 from advnoise.data import ImageFolder
+from advnoise.data.class_names import read_class_names
 from advnoise.threat.labels import class_index
 from tests.data.files import IMAGENET, lay_out
 from tests.helpers import small_network
@@ -127,3 +129,89 @@ def test_row_numbers_never_stand_in_for_file_names(text, message, tmp_path):
     (lay_out(tmp_path, "0.png", "1.png", "2.png") / "labels.csv").write_text(text)
     with pytest.raises(ValueError, match=message):
         ImageFolder(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",file,breed\n0,a.png,3\n1,b.png,4\n",
+        ",0,1\n0,a.png,3\n1,b.png,4\n",
+        "0,a.png,3\n1,b.png,4\n",
+        "a.png,3.000\nb.png,4.000\n",
+        "a.png,3E+00\nb.png,4E+00\n",
+    ],
+)
+def test_labels_without_a_known_heading(text, tmp_path):
+    (lay_out(tmp_path, "a.png", "b.png") / "labels.csv").write_text(text)
+    assert ImageFolder(tmp_path).labels == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (",file\n0,a.png\n1,b.png\n", "one headed 'label'"),
+        ("1,a.png\n2,b.png\n", "one headed 'label'"),
+        ('ImageId,TrueLabel\na,306\nb,"1,000"\n', "line 3: '1,000' may be 1 or 1000"),
+        ("file;label\na.png;1.000\nb.png;7\n", "line 2: '1.000' may be 1 or 1000"),
+    ],
+)
+def test_row_numbers_and_thousands_are_not_taken_for_small_labels(text, message, tmp_path):
+    (lay_out(tmp_path, "a.png", "b.png") / "labels.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        ImageFolder(tmp_path)
+
+
+def test_a_class_may_have_a_headings_name(tmp_path):
+    assert labels(tmp_path, ["target", "decoy"], ["decoy", "target"]) == [1, 0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems take these for one file")
+def test_files_may_differ_only_in_case(tmp_path):
+    (lay_out(tmp_path, "A.png", "a.png") / "labels.csv").write_text("a.png,2\nA.png,1\n")
+    assert ImageFolder(tmp_path).labels == [1, 2]
+
+
+@pytest.mark.parametrize("class_names", [["01", "02", "03"], [1.0, 2.0, 3.0]])
+def test_numbers_that_are_names_match_by_value(class_names, tmp_path):
+    assert labels(tmp_path, ["1", "2"], class_names) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "class_names",
+    [
+        {"cat": 1, "dog": 0},
+        {1: "cat", 0: "dog"},
+        {"1": "cat", "0": "dog"},
+        np.array(["dog", "cat"]),
+        ["n02084071 dog, domestic dog", "n02121620 cat, true cat"],
+    ],
+    ids=["class_to_idx", "id2label", "from JSON", "array", "synset_words"],
+)
+def test_class_names_as_libraries_keep_them(class_names, tmp_path):
+    assert labels(tmp_path, ["cat", "dog"], class_names) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("class_names", "message"),
+    [
+        (["background", "cat", "dog", "eel"], "4 class names, but the model has 3"),
+        (["cat", "dog"], "2 class names, but the model has 3"),
+        ({"cat": 1, "dog": 2, "eel": 3}, "each index from 0"),
+        ({"cat", "dog", "eel"}, "not be a set"),
+        ("classes.txt", "not be a str"),
+    ],
+)
+def test_class_names_that_would_shift_the_labels_are_refused(class_names, message, tmp_path):
+    lay_out(tmp_path, "cat/a.png", "dog/a.png")
+    with pytest.raises((TypeError, ValueError), match=message):
+        ImageFolder(tmp_path, small_network(classes=3), class_names=class_names)
+
+
+def test_a_file_of_class_names(tmp_path):
+    path = tmp_path / "classes.txt"
+    path.write_bytes("\ufeffcafé \r\ntench, Tinca tinca\r\n\r\n".encode())
+    assert read_class_names(path) == ["café", "tench, Tinca tinca"]
+    for content, message in ((b" \n", "no class names"), ("café".encode("utf-16"), "UTF-8")):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=rf"classes\.txt .*{message}"):
+            read_class_names(path)
