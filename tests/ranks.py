@@ -57,6 +57,27 @@ def evaluations(rank):
     }
 
 
+def deepfool_noises(rank):
+    """Also the images that each fit went through, which it first shows to the model alone."""
+    network, images, labels = small_problem(count=7)
+    dataset, found = TensorDataset(images, labels), {}
+    loaders = {
+        "padded": DataLoader(dataset, 4, sampler=DistributedSampler(dataset)),
+        "first rank empty": [(images, labels)] * rank,
+    }
+    for name, loader in loaders.items():
+        seen = set()
+
+        def note(batch, seen=seen):
+            if len(batch) == 1:
+                seen.update((images == batch).flatten(1).all(1).nonzero().flatten().tolist())
+            return batch
+
+        fit = advnoise.DeepFoolNoise(epochs=1, seed=0).run(Wrapped(network, note), loader)
+        found[name] = fit.noise, sorted(seen), float(fit.history[0].objective)
+    return {"deepfool": found}
+
+
 def trainings(rank):
     model, images, labels = double_problem()
     batches = images[rank::2], labels[rank::2]
@@ -80,5 +101,6 @@ if __name__ == "__main__":
     if sys.argv[2:] == ["fail"]:
         model, images, labels = small_problem()
         advnoise.evaluate(Wrapped(model, after=lambda z: z + 1 / rank), loader_of(images, labels))
-    torch.save(evaluations(rank) | trainings(rank), Path(sys.argv[1], f"{rank}.pt"))
+    found = evaluations(rank) | deepfool_noises(rank) | trainings(rank)
+    torch.save(found, Path(sys.argv[1], f"{rank}.pt"))
     dist.destroy_process_group()

@@ -89,6 +89,14 @@ def test_every_rank_ends_with_the_same_strong_noise(ranks, alone):
     assert shared > single - 0.08
 
 
+@pytest.mark.parametrize("name", ["padded", "first rank empty"])
+def test_deepfool_noise_goes_through_every_image_once(name, ranks):
+    (noise, first, rate), (other, second, _) = (rank["deepfool"][name] for rank in ranks)
+    assert sorted(first + second) == [*range(7)] and torch.equal(noise, other)
+    model, *batch = small_problem(count=7)
+    assert rate == advnoise.evaluate(model, [batch], noise).fooling_rate > 0
+
+
 def test_training_under_ddp_matches_the_reference_loop(ranks):
     for rank in ranks:
         torch.testing.assert_close(rank["ours"], rank["by hand"])
