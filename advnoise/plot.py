@@ -12,6 +12,7 @@ from advnoise._helpers.extras import require
 from advnoise._helpers.state import entry_point
 from advnoise.backends.backend import Backend
 from advnoise.evaluation.report import Curve
+from advnoise.models.exported import static_batch_size
 from advnoise.threat.pixels import Bounds, Normalization, PixelSpace
 from advnoise.transfer import Matrix
 from advnoise.universal.fitting import Epoch
@@ -47,7 +48,7 @@ def panels(
     space = PixelSpace(bounds, normalization)
     before, after = space.levels(space.points(pair)) / 255
     with Backend.borrow(model) as backend:
-        confidences, classes = backend.logits(pair.to(backend.device)).softmax(1).max(1)
+        confidences, classes = _logits(backend, pair.to(backend.device)).softmax(1).max(1)
         names = backend.class_names
     first, second = (
         f"{names[index].partition(',')[0] if names else f'class {index}'} ({100 * share:.0f} %)"
@@ -163,6 +164,12 @@ def accuracy(
     if not isinstance(by_name, Curve):
         _legend(ax, list(by_name))
     return figure
+
+
+def _logits(backend: Backend, images: Tensor) -> Tensor:
+    if (size := static_batch_size(backend.model)) is None:
+        return backend.logits(images)
+    return torch.stack([backend.logits(torch.stack([image] * size))[0] for image in images])
 
 
 def _canvas(

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import random
 import warnings
 from functools import partial
@@ -15,6 +16,7 @@ from torch.nn import functional as F
 import advnoise
 from advnoise import AdvnoiseWarning, training
 from tests.contract.entry_points import ATTACKS, EPS, WALKERS, every_attack, every_entry_point, over
+from tests.contract.objects import over_objects
 from tests.helpers import Wrapped, agreement, linear_problem, loader_of, small_problem
 
 FILLS = pytest.mark.parametrize("fill", [-torch.inf, -1e9, -1e4])
@@ -61,6 +63,47 @@ def test_masked_classes_do_not_count_in_a_report(fill):
     attack = advnoise.PGD(eps=EPS, seed=0, target="least_likely")
     first, second = (advnoise.evaluate(model, [batch], attack) for model in (masked, sliced))
     assert first == second and list(first.error) == [1]
+
+
+@every_entry_point
+def test_masked_classes_are_found_from_one_image_behind_a_log_softmax(call):
+    *models, images, labels = masked_and_sliced(6, -1e4)
+    results = (
+        call(Wrapped(model, after=lambda z: z.log_softmax(1)), images[:1], labels[:1], seed=0)
+        for model in models
+    )
+    assert agreement(*results, 1e-3) > 0.95
+
+
+@every_entry_point
+@FILLS
+def test_masked_classes_do_not_hide_that_a_model_is_randomised(call, fill):
+    masked, _, *batch = masked_and_sliced(6, fill)
+    masked.before = lambda x: x + 0.002 * torch.randn_like(x)
+    with pytest.warns(AdvnoiseWarning) as caught:
+        call(masked, *batch)
+    assert any("randomised" in str(warning.message) for warning in caught)
+
+
+@FILLS
+def test_masked_classes_do_not_spoil_a_loss_of_the_users(fill):
+    def loss(logits, classes):
+        return -(logits.log_softmax(1) * F.one_hot(classes, logits.shape[1])).sum(1)
+
+    masked, sliced, *batch = masked_and_sliced(6, fill)
+    attack = advnoise.APGD(eps=0.005, steps=10, loss=loss, seed=0)
+    assert agreement(attack(masked, *batch), attack(sliced, *batch)) > 0.99
+
+
+@FILLS
+def test_masked_classes_are_no_rivals(fill):
+    *models, images, labels = masked_and_sliced(3, fill)
+    passes = [], []
+    for model, seen in zip(models, passes, strict=True):
+        model.before = lambda x, seen=seen: seen.extend([len(x)] * x.requires_grad) or x
+        with advnoise.speed(fuse=False):
+            advnoise.apgd(model, images, labels, eps=1e-4, steps=3, rivals=9)
+    assert passes[0] == passes[1] != []
 
 
 GONE = torch.arange(10) >= 4
@@ -140,6 +183,43 @@ def test_an_ambiguous_column_is_refused(call, after):
         call(Wrapped(model, after=after), *batch)
 
 
+@every_entry_point
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda z: F.logsigmoid(odds(z)),
+        lambda z: z.log_softmax(1)[:, 1],
+        lambda z: -F.softplus(-odds(z)),
+    ],
+    ids=["log-sigmoid", "log-softmax column", "by hand"],
+)
+def test_one_column_of_log_probabilities_is_refused(call, after):
+    model, *batch = small_problem(classes=2)
+    with pytest.raises(ValueError, match=r"log of a probability.*torch.cat"):
+        call(Wrapped(model, after=after), *batch)
+
+
+def test_the_advice_for_one_column_of_log_probabilities_works():
+    network, *batch = small_problem(classes=2)
+    column = Wrapped(network, after=lambda z: F.logsigmoid(odds(z)))
+    stated = Wrapped(column, after=lambda v: torch.cat([1 - v.exp(), v.exp()], 1))
+    first, second = (
+        advnoise.evaluate(m, [batch], advnoise.BIM(eps=0.01)) for m in (stated, network)
+    )
+    assert first == second and 0 < first.error[1] < 1
+
+
+@every_entry_point
+@pytest.mark.parametrize("shift", [0.2, -0.2], ids=["within [0, 1]", "negative"])
+def test_one_column_that_only_looks_bounded_is_a_logit(call, shift):
+    model, images, _ = linear_problem()
+    plain = Wrapped(model, after=lambda z: odds(z) + shift)
+    assert ((plain(images) - shift).abs() < 0.1).all()
+    hidden = Wrapped(plain, after=lambda z: F.leaky_relu(z, 1))  # its record tells nothing
+    results = (call(one, images, None, eps=0.1, seed=0) for one in (hidden, plain))
+    assert agreement(*results, 1e-4) > 0.99
+
+
 def test_an_ensemble_of_probabilities_is_its_member():
     network, images, labels = small_problem(classes=2)
     member = Wrapped(network, after=lambda z: odds(z).sigmoid())
@@ -172,6 +252,26 @@ def test_one_coin_flip_a_call_is_noticed(call, coin, problem):
     with pytest.warns(AdvnoiseWarning) as caught:
         call(coin(problem[0]), *problem[1:])
     assert any("randomised" in str(warning.message) for warning in caught)
+
+
+@over_objects()
+def test_a_coin_that_shows_only_in_the_output_is_noticed(attack, problem):
+    flips = itertools.cycle([False] * 9 + [True])
+    model = Wrapped(problem[0], lambda x: x.flip(-1) if next(flips) else x)
+    with pytest.warns(AdvnoiseWarning):
+        assert advnoise.evaluate(model, [problem[1:]], attack, topk=1).randomised
+
+
+@over_objects(lambda attack: attack.target is None)
+@pytest.mark.filterwarnings("ignore::advnoise.AdvnoiseWarning")
+def test_a_lucky_draw_is_no_success(attack):
+    network, images, _ = linear_problem(count=100)
+    labels, lead = torch.zeros(100, dtype=torch.long), torch.tensor([100, 0])
+    # Out of any attack's reach, but wrong on one draw in five.
+    flaky = Wrapped(network, after=lambda z: z + lead * (torch.rand(len(z), 1) - 0.2).sign())
+    assert attack.run(flaky, images, labels).success.sum() < 33
+    report = advnoise.evaluate(flaky, [(images, labels)], attack)
+    assert report.error[1].hits < 33 and all(count > 67 for _, count in report.survivors)
 
 
 def mixing_problem(kind):
@@ -218,6 +318,28 @@ def test_success_is_that_of_the_whole_batch(attack, kind):
     assert torch.equal(result.success, model(result.images).argmax(1) != labels)
 
 
+@MIXING
+def test_a_fit_of_one_image_at_a_time_refuses_a_model_that_mixes_rows(kind):
+    model, *batch = mixing_problem(kind)
+    with pytest.raises(ValueError, match=r"mixes its rows.*UniversalNoise"):
+        advnoise.DeepFoolNoise().fit(model, [batch])
+
+
+@over(ATTACKS | WALKERS, "universal_noise", "DeepFoolNoise")
+def test_a_model_that_mixes_rows_is_not_split_to_fit_into_memory(call):
+    model, *batch = mixing_problem("statistics")
+    centre = model.before
+
+    def small_memory(images):
+        if len(images) > 8:
+            raise torch.OutOfMemoryError
+        return centre(images)
+
+    model.before = small_memory
+    with pytest.raises(torch.OutOfMemoryError):
+        call(model, *batch)
+
+
 def test_batches_of_a_model_that_mixes_rows_are_not_pooled():
     model, images, _ = mixing_problem("statistics")
     batches = [(part, model(part).argmax(1)) for part in images.split(4)]
@@ -243,11 +365,22 @@ class Merging(nn.Linear):
         return super().train(mode)
 
 
-@every_entry_point
+def _adversarial_loss(model, images, labels, eps):
+    return training.adversarial_loss(model, images, labels, advnoise.PGD(eps=eps))
+
+
+OTHERS = {
+    "adversarial_loss": _adversarial_loss,
+    "trades_loss": training.trades_loss,
+    "panels": lambda model, images, *_, eps: advnoise.plot.panels(model, *images[:2]),
+}
+
+
+@over(ATTACKS | WALKERS | OTHERS)
 def test_a_submodules_own_train_restores_it(call):
     model, images, _ = linear_problem(classes=4)
     model.append(Merging(4, 4)).eval()[2].train()
-    call(model, images, None)
+    call(model, images, model(images).argmax(1))
     assert not model.training and model[2].training and not model[2].merged
 
 
@@ -284,6 +417,18 @@ def test_exported_and_frozen_modules_work(call, deployed):
         assert agreement(call(form, *batch, seed=0), expected, 1e-4) > 0.95
 
 
+@pytest.mark.parametrize("size", [1, 3])
+def test_panels_take_a_model_exported_for_one_batch_size(size):
+    model, images, labels = linear_problem(classes=4)
+    pair = images[0], advnoise.fgsm(model, images, labels, eps=0.3)[0]
+    static = torch.export.export(model, (images[:size].clone(),)).module()
+    found, expected = (
+        [ax.get_title() for ax in advnoise.plot.panels(one, *pair).axes] for one in (static, model)
+    )
+    assert found == expected and f"class {labels[0]}" in found[0]
+    assert f"class {labels[0]}" not in found[2]
+
+
 class Rows(nn.Module):
     def __init__(self):
         super().__init__()
@@ -302,6 +447,17 @@ def test_recurrent_layers_work(call, device):
     images = torch.rand(6, 1, 6, 6)
     assert (call(Rows().to(device), images, None) != images).any()
     assert torch.backends.cudnn.enabled
+
+
+@every_entry_point
+@pytest.mark.filterwarnings("ignore:The gradient was masked")
+def test_recurrent_layers_run_without_cudnn(call, monkeypatch):
+    """Its recurrent layers have no backward pass in eval mode. This needs no GPU to show."""
+    model, used = Rows(), set()
+    model.lstm.register_forward_hook(lambda *_: used.add(torch.backends.cudnn.enabled))
+    monkeypatch.setattr(nn.Parameter, "is_cuda", True, raising=False)
+    call(model, torch.rand(6, 1, 6, 6), None)
+    assert used == {False} and torch.backends.cudnn.enabled
 
 
 class Adapting(Wrapped):

@@ -9,7 +9,9 @@ import torch
 import advnoise
 from advnoise import AdvnoiseWarning
 from advnoise.threat.labels import rank
+from advnoise.threat.losses import margin
 from tests.contract.entry_points import every_entry_point
+from tests.contract.objects import over_objects
 from tests.helpers import Wrapped, linear_problem, sizes, small_problem
 
 
@@ -50,6 +52,30 @@ def test_only_what_was_aimed_at_is_called_robust(attack, aimed, problem):
     report = advnoise.evaluate(problem[0], [problem[1:]], attack)
     assert [row["k"] for row in report.records() if row["rating"] == "robust_accuracy"] == aimed
     assert str(report).count("robust accuracy") == len(aimed)
+
+
+def called_robust(result, *columns):
+    rows = (row for row in result.records() if row["rating"] == "robust_accuracy")
+    return [tuple(row[column] for column in columns) for row in rows]
+
+
+def folder_of(images, folder):
+    advnoise.io.save_images(images, [folder / f"{row:02}.png" for row in range(len(images))])
+    return advnoise.data.ImageFolder(folder)
+
+
+@over_objects()
+def test_a_matrix_and_an_export_call_robust_only_what_was_aimed_at(attack, problem, tmp_path):
+    model, images, labels = problem
+    aimed = attack.target is None
+    table = advnoise.transfer.matrix(
+        {"a": model, "b": model}, [(images, labels)], attack, sources="a"
+    )
+    assert called_robust(table, "source", "target", "k") == [("a", "a", 1)] * aimed
+    report = advnoise.attack_folder(
+        model, folder_of(images, tmp_path / "in"), attack, tmp_path / "out"
+    )
+    assert called_robust(report, "k") == [(1,)] * aimed
 
 
 def test_five_classes_have_no_top_five():
@@ -102,6 +128,51 @@ def test_a_thin_change_spends_its_budget_on_the_grid(norm, eps, problem):
     assert ((255 * result - (255 * result).round()).abs() < 1e-4).all()
     with pytest.raises(ValueError, match="less than one level"):
         advnoise.FGSM(eps=0.003, norm=norm, eight_bit=True)
+
+
+@pytest.mark.parametrize(
+    "attack",
+    [advnoise.FGSM, advnoise.BIM, advnoise.PGD, advnoise.APGD, advnoise.Square, advnoise.WorstCase],
+)
+@pytest.mark.filterwarnings("ignore:The gradient was masked")
+def test_an_export_spends_its_budget_on_the_grid(attack, tmp_path):
+    model, images, labels = small_problem(count=4)
+    brief = {advnoise.APGD: {"steps": 10}, advnoise.Square: {"steps": 20}}
+    settings = (brief | {advnoise.WorstCase: {"effort": 0.02}}).get(attack, {})
+    thin = attack(eps=0.03, norm="l2", seed=0, **settings)  # a quarter of a level a value
+    report = advnoise.attack_folder(
+        model, folder_of(images, tmp_path / "in"), thin, tmp_path / "out"
+    )
+    saved = torch.stack([*advnoise.data.ImageFolder(tmp_path / "out" / "images")])
+    used, robust = sizes(saved - images, "l2"), model(saved).argmax(1) == labels
+    assert used[robust].min() > 0.9 * thin.eps and used.max() <= thin.eps * (1 + 1e-5)
+    assert report.robust_accuracy[1].hits == robust.sum()
+
+
+def test_a_random_start_does_not_waste_the_budget_on_the_grid(problem):
+    model, images, labels = problem
+
+    def gain(attack):
+        one_step = attack(eps=0.03, steps=1, step_size=0.03, norm="l2", eight_bit=True, seed=0)
+        changed = one_step(*problem)
+        return (margin(model(changed), labels) - margin(model(images), labels)).mean()
+
+    assert gain(advnoise.PGD) > 0.9 * gain(advnoise.BIM) > 0
+
+
+@over_objects(lambda attack: attack.seeks_smallest)
+def test_a_cascade_of_any_minimal_attack_keeps_the_smallest(attack, problem):
+    attack = replace(attack, eps=torch.inf)
+
+    class Overshooting(type(attack)):
+        def perturb(self, search):
+            origin = search.threat.origin
+            return origin + 2 * (super().perturb(search.branch(None)) - origin)
+
+    alone = attack.run(*problem)
+    joined = advnoise.Cascade(Overshooting(**vars(attack)), attack).run(*problem)
+    assert alone.success.any() and joined.success[alone.success].all()
+    assert (joined.distance / alone.distance)[alone.success].median() < 1.5
 
 
 def test_a_cascade_of_minimal_attacks_keeps_the_smallest(problem):
