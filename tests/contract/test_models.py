@@ -66,10 +66,11 @@ def test_masked_classes_do_not_count_in_a_report(fill):
 
 
 @every_entry_point
-def test_masked_classes_are_found_from_one_image_behind_a_log_softmax(call):
+def test_masked_classes_are_found_behind_a_log_softmax(call):
+    """It moves the mask's value, which a fit's first pass of one image does not show."""
     *models, images, labels = masked_and_sliced(6, -1e4)
     results = (
-        call(Wrapped(model, after=lambda z: z.log_softmax(1)), images[:1], labels[:1], seed=0)
+        call(Wrapped(model, after=lambda z: z.log_softmax(1)), images, labels, seed=0)
         for model in models
     )
     assert agreement(*results, 1e-3) > 0.95
@@ -450,7 +451,7 @@ def test_recurrent_layers_work(call, device):
 
 
 @every_entry_point
-@pytest.mark.filterwarnings("ignore:The gradient was masked")
+@pytest.mark.filterwarnings("ignore::advnoise.AdvnoiseWarning")
 def test_recurrent_layers_run_without_cudnn(call, monkeypatch):
     """Its recurrent layers have no backward pass in eval mode. This needs no GPU to show."""
     model, used = Rows(), set()
