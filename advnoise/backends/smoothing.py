@@ -35,7 +35,7 @@ class Smoothed(TorchFunctionMode):
         if (slope_of or func in _ROUNDINGS) and args and torch.is_grad_enabled():
             source, *settings = args
             source = source.to(source.dtype)  # a real tensor, also on the fused route
-            if source.requires_grad and source.ndim > 1:
+            if source.requires_grad and (source.ndim > 1 or not slope_of):
                 in_place = kwargs.pop("inplace", False) or func in _OUT_OF_PLACE
                 values = source.detach()
                 slope = slope_of and slope_of(partial(self._step, values), *settings, **kwargs)
@@ -80,7 +80,9 @@ def _hardtanh(step: _Step, min_val: float = -1, max_val: float = 1) -> Tensor:
     return step(min_val).sub_(step(max_val))
 
 
+_aten = torch.ops.aten  # what an exported module calls
 _OUT_OF_PLACE: dict[Any, Any] = {
+    _aten.relu_.default: torch.relu,
     torch.relu_: torch.relu,
     Tensor.relu_: torch.relu,
     Tensor.round_: torch.round,
@@ -88,6 +90,7 @@ _OUT_OF_PLACE: dict[Any, Any] = {
 }
 _KINKS: dict[Any, Callable[..., Tensor]] = {
     **dict.fromkeys((F.relu, torch.relu, Tensor.relu, torch.relu_, Tensor.relu_), _relu),
+    **dict.fromkeys((_aten.relu.default, _aten.relu_.default), _relu),
     F.leaky_relu: _leaky_relu,
     F.hardtanh: _hardtanh,
     F.relu6: partial(_hardtanh, min_val=0, max_val=6),

@@ -15,16 +15,21 @@ from advnoise.threat.objective import Objective
 from advnoise.threat.threat import Threat
 
 # Ours, as shares of eps. Results hardly move between half and twice the first.
-_FIRST_STEP, _LAST_STEP = 1.5, 0.03
+_FIRST_STEP, _LAST_STEP = 1.5, 0.02
+_FIRST_STEP_FROM_A_START = 0.5
+_NOISE = 1.5  # times the step, at first
 
 
 def run_annealed(
-    search: Search, objective: Objective, steps: int, *, draws: int = 1, exact: bool = False
+    search: Search, objective: Objective, steps: int, *, start: Tensor | None = None, draws: int = 1
 ) -> Tensor:
-    """One run from a random start, under L-infinity or L2."""
-    algorithm = AnnealedSteps(steps)
-    state = algorithm.init(search.threat)
-    points = run(search, algorithm, state, objective, draws=draws, exact=exact)
+    """One run, under L-infinity or L2, from a random point.
+
+    From a given ``start``, steps are shorter and noisy, so that runs from one point part ways.
+    """
+    algorithm, threat = AnnealedSteps(steps, start is not None), search.threat
+    state = algorithm.init(threat.project(threat.sample()) if start is None else start)
+    points = run(search, algorithm, state, objective, draws=draws)
     return search.best.points if search.stopping else points  # the tracker has seen them all
 
 
@@ -36,11 +41,11 @@ class AnnealedState(NamedTuple):
 @dataclass(frozen=True)
 class AnnealedSteps(Algorithm[AnnealedState]):
     steps: int
+    refining: bool
 
     rough_share: ClassVar[float] = 0.9
 
-    def init(self, threat: Threat) -> AnnealedState:
-        start = threat.project(threat.sample())
+    def init(self, start: Tensor) -> AnnealedState:
         return AnnealedState(start, start.new_zeros(len(start)))
 
     def phases(self) -> list[bool]:
@@ -56,8 +61,11 @@ class AnnealedSteps(Algorithm[AnnealedState]):
         if not phase:
             return state
         points, taken = state
+        first = _FIRST_STEP_FROM_A_START if self.refining else _FIRST_STEP
         remaining = per_image((1 + (taken * (math.pi / self.steps)).cos()) / 2, points)
-        size = _LAST_STEP + (_FIRST_STEP - _LAST_STEP) * remaining
         direction = threat.free_direction(probe.gradient, points)
+        if self.refining:
+            direction = direction.addcmul_(remaining, threat.norm.sample(points), value=_NOISE)
+        size = _LAST_STEP + (first - _LAST_STEP) * remaining
         ahead = threat.project(points.addcmul(size, direction, value=threat.eps))
         return AnnealedState(ahead, taken + 1)

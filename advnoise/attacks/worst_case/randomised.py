@@ -28,7 +28,7 @@ def run_randomised(search: Search, effort: float) -> Tensor:
 
     def gradients(loss: str, width: float | None, draws: int, branch: Search, _: object) -> Tensor:
         objective = branch.goal.margin if loss == "margin" else branch.goal.by_rows(log_odds)
-        return run_gradients(branch, objective, effort * _STEPS, width, draws)
+        return run_gradients(branch, objective, effort * _STEPS, width, draws=draws)
 
     clean = contest.margin.clone()
     with suppress(NoGradientError):
@@ -64,7 +64,6 @@ class _Contest:
 
     def enter(
         self,
-
         attempt: Callable[[Search, Tensor | slice], Tensor],
         wanted: Tensor | None = None,
     ) -> Tensor:
