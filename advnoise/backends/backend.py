@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from advnoise._helpers.freezing import frozen
+from advnoise._helpers.torch_private import BatchNorm
 from advnoise._helpers.trees import take
 from advnoise.backends import planning
 from advnoise.backends.checks import compare
@@ -45,6 +47,10 @@ class Backend(Router):
         self.gradients = 0
         """The image-gradients taken so far, checks aside."""
         self._takes_two_passes: bool | None = None
+
+    @cached_property
+    def _has_norms(self) -> bool:
+        return any(isinstance(module, BatchNorm) for module in self.network.modules)
 
     @classmethod
     @contextmanager
@@ -143,8 +149,8 @@ class Backend(Router):
         while start < len(images):
             route = wanted if isinstance(wanted, Route) else self._route(wanted)
             size = self._chunk_size(route, images, len(images) - start) if by_rows else len(images)
-            if objective is None and images.is_cpu and not self.graphs:
-                route = self._plain if route.chunk_size(images) >= _LIGHT_CHUNK else route
+            if objective is None and self._is_light(route, images):
+                route = self._plain
             chunk = images, objective, skip
             try:
                 rows = slice(start, start + size)
@@ -169,6 +175,11 @@ class Backend(Router):
         if self.network.drew and not self._recording:
             self.examine(images)
         return parts[0] if len(parts) == 1 else Probe(*map(torch.cat, zip(*parts, strict=True)))
+
+    def _is_light(self, route: Route, images: Tensor) -> bool:
+        """Whether a forward pass is better off without the route."""
+        eager = route is not self._plain and images.is_cpu and not self.graphs
+        return eager and route.chunk_size(images) >= _LIGHT_CHUNK and not self._has_norms
 
     def _chunk_size(self, route: Route, images: Tensor, left: int) -> int:
         size = route.chunk_size(images)

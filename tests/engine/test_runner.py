@@ -149,7 +149,7 @@ def test_a_function_attacks_every_image_that_is_still_in_the_top_five():
 
 
 def test_a_run_keeps_no_success_that_the_tracker_would_refuse():
-    """The clean logits are by far the largest, so they alone set the margin that a success needs."""
+    """The clean logits are by far the largest, so they set the margin that a success needs."""
 
     def model(rows):
         lead = (rows - 0.6) / 100

@@ -9,15 +9,16 @@ from torch import Tensor
 
 from advnoise._helpers.settings import check_count
 from advnoise.attacks.black_box.candidates import open_rows, score_candidates
-from advnoise.attacks.black_box.labels_only import LabelAttack, crossing
+from advnoise.attacks.black_box.labels_only import LabelAttack
 from advnoise.attacks.black_box.planes import LowFrequencies
 from advnoise.attacks.black_box.starts import find_starts
-from advnoise.attacks.minimal.base import Bisection
+from advnoise.attacks.minimal.base import Bisection, clearance
 from advnoise.backends.network import Probe
 from advnoise.engine.runner import Algorithm, run
 from advnoise.engine.search import Search
 from advnoise.threat.goal import Goal
 from advnoise.threat.norms import NormName, magnitude, per_image, unit
+from advnoise.threat.objective import Objective
 from advnoise.threat.pixels import check_batch
 from advnoise.threat.threat import Threat
 
@@ -93,6 +94,15 @@ class CGBA(LabelAttack):
             state = steps.init(threat, search.best.points, normal)
             run(search, steps, state, crossing(search), wanted=search.best.success)
             probed += count
+
+
+def crossing(search: Search) -> Objective:
+    """Whether the goal is met, as the tracker will judge it: all that the attack learns."""
+    return Objective(_crosses, (search.goal, clearance(search)))
+
+
+def _crosses(logits: Tensor, goal: Goal, clearance: Tensor) -> Tensor:
+    return goal.margin(logits) > clearance
 
 
 def _probes_by_round(queries: int, first: int, steps: int) -> list[int]:

@@ -8,12 +8,9 @@ import torch
 from torch import Tensor
 
 from advnoise.attacks.black_box.base import BlackBoxAttack
-from advnoise.attacks.minimal.base import clearance
 from advnoise.engine.diagnostics import warn
 from advnoise.engine.search import Search
-from advnoise.threat.goal import Goal
 from advnoise.threat.norms import pick
-from advnoise.threat.objective import Objective
 
 _QUERIES = 5000  # ours
 # Ours. A label does not show how close the call was, and rounding differs from batch to batch.
@@ -59,15 +56,6 @@ class LabelAttack(BlackBoxAttack):
         if search.stopping:
             return search.best.points
         return pick(safe.best.success, safe.best.points, search.threat.origin)
-
-
-def crossing(search: Search) -> Objective:
-    """Whether the goal is met, as the tracker will judge it: all that these attacks learn."""
-    return Objective(_crosses, (search.goal, clearance(search)))
-
-
-def _crosses(logits: Tensor, goal: Goal, clearance: Tensor) -> Tensor:
-    return goal.margin(logits) > clearance
 
 
 def _away_from_the_boundary(nearest: Search) -> Search:

@@ -37,7 +37,7 @@ class OnePixel(BlackBoxAttack):
     ``a + (b - c) / 2``, which replace their parents if they raise the cross-entropy.
 
     Args:
-        eps: How many pixels to repaint: by default one. Under ``norm="linf"``, how far each may move.
+        eps: How many pixels to repaint: by default one. Under L-infinity, how far each may move.
         norm: ``"l0"`` or ``"linf"``. By default L0, unless ``eps`` is a fraction such as 0.1, which
             can only be a distance. It must be given where ``eps`` could be either, as 8 could with
             ``bounds=(0, 255)``.

@@ -6,7 +6,8 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from advnoise.attacks.black_box.labels_only import LabelAttack, crossing
+from advnoise.attacks.black_box.labels_only import LabelAttack
+from advnoise.attacks.minimal.base import clearance
 from advnoise.backends.network import Probe
 from advnoise.engine.runner import Algorithm, run
 from advnoise.engine.search import Search
@@ -53,17 +54,20 @@ class RayS(LabelAttack):
 
     def approach(self, search: Search, queries: int, batch: Search) -> None:
         algorithm = RaySteps(queries)
-        run(search, algorithm, algorithm.init(search.threat), crossing(search))
+        run(search, algorithm, algorithm.init(search.threat, clearance(search)), search.goal.margin)
 
 
 class RayState(NamedTuple):
     points: Tensor
+    best: Tensor
+    """The best signs, flat. Values that may not change have zero."""
     signs: Tensor
-    """The direction of ``points``, flat. It is the best one but for a block on trial."""
+    """Those of ``points``: the best ones, but for a block on trial."""
     places: Tensor
-    """The middle of each value's place among those that may change. The others' sign is zero."""
-    count: Tensor
+    """The middle of each value's place among those that may change."""
+    free: Tensor
     """How many may change. This and the rest have shape (N, 1)."""
+    clearance: Tensor
     start: Tensor
     size: Tensor
     """The block that was flipped last."""
@@ -71,7 +75,7 @@ class RayState(NamedTuple):
     """That of ``points``."""
     low: Tensor
     high: Tensor
-    """The best direction fails at ``low``, and succeeds at ``high``."""
+    """The best signs fail at ``low``, and succeed at ``high``."""
     stride: Tensor
     """How far below ``high`` to look next. Zero while a block is on trial."""
 
@@ -82,24 +86,15 @@ class RaySteps(Algorithm[RayState]):
 
     steps: int
 
-    def init(self, threat: Threat) -> RayState:
+    def init(self, threat: Threat, clearance: Tensor) -> RayState:
         signs = threat.masked(torch.ones_like(threat.origin)).flatten(1)
-        count = signs.sum(1, keepdim=True).clamp_min(1)
-        places, zero = signs.cumsum(1) - 0.5, torch.zeros_like(count)
+        free = signs.sum(1, keepdim=True).clamp_min(1)
+        places, zero = signs.cumsum(1) - 0.5, torch.zeros_like(free)
         radius = zero + threat.space.width
-        # The first direction is on trial as an empty block, before the whole image.
-        return RayState(
-            _along(threat, signs, places, radius),
-            signs,
-            places,
-            count,
-            -count,
-            count,
-            radius,
-            zero,
-            radius,
-            zero,
-        )
+        # The first signs are on trial as a block that lies before the image.
+        block, search = (-free, free), (radius, zero, radius, zero)
+        points = _along(threat, signs, places, radius)
+        return RayState(points, signs, signs, places, free, clearance[:, None], *block, *search)
 
     def phases(self) -> list[None]:
         return [None] * self.steps
@@ -110,34 +105,27 @@ class RaySteps(Algorithm[RayState]):
     def step(
         self, state: RayState, probe: Probe, threat: Threat, goal: Goal, phase: None
     ) -> RayState:
-        _, signs, places, count, start, size, radius, low, high, stride = state
-        crossed, on_trial = probe.loss[:, None] > 0, stride == 0
-        rejected = on_trial & ~crossed
-        high = torch.where(crossed, radius, high)
-        low = torch.where(crossed, low.masked_fill(on_trial, 0), radius)
-        tolerance = high * (_RESOLUTION * size / count).clamp(_FINEST, _COARSEST)
-        stride = torch.where(on_trial, tolerance, 2 * stride)
-        moves_on = high - low <= _ROUNDING * tolerance
-        radius = torch.where(moves_on, high, torch.maximum(high - stride, (low + high) / 2))
+        _, best, signs, places, free, clearance, start, size, radius, low, high, stride = state
+        crossed, on_trial = probe.loss.unsqueeze(1) > clearance, stride.logical_not()
+        best = best.lerp(signs, crossed.to(best.dtype))  # exact, and faster than where
+        # A rejected block closes the gap at once, and a kept one opens it wide.
+        high = radius.where(crossed, high)
+        low = low.masked_fill(on_trial, 0).where(crossed, radius)
+        tolerance = (size / free).mul_(_RESOLUTION).clamp_(_FINEST, _COARSEST).mul_(high)
+        gap = high - low
+        moves_on = gap <= _ROUNDING * tolerance
+        stride = tolerance.where(on_trial, stride + stride).masked_fill_(moves_on, 0)
+        radius = high - stride.minimum(gap.div_(2))
 
-        following = start + size
-        deeper = following >= count
-        next_size = torch.where(deeper, (size / 2).ceil(), size)
-        following = following.masked_fill(deeper, 0)
-        signs = _flip(signs, places, start, size * rejected)
-        signs = _flip(signs, places, following, next_size * moves_on)
-        start, size = (
-            torch.where(moves_on, following, start),
-            torch.where(moves_on, next_size, size),
-        )
-        stride = stride.masked_fill(moves_on, 0)
+        start = start.addcmul(size, moves_on)
+        deeper = start >= free
+        start, size = start.masked_fill_(deeper, 0), (size / 2).ceil_().where(deeper, size)
+        half = (size * moves_on).div_(2)
+        signs = (places - (start + half)).abs_().sub_(half).sign_().mul_(best)
         points = _along(threat, signs, places, radius)
-        return RayState(points, signs, places, count, start, size, radius, low, high, stride)
-
-
-def _flip(signs: Tensor, places: Tensor, start: Tensor, size: Tensor) -> Tensor:
-    half = size / 2
-    return (places - (start + half)).abs_().sub_(half).sign_().mul_(signs)
+        return RayState(
+            points, best, signs, places, free, clearance, start, size, radius, low, high, stride
+        )
 
 
 def _along(threat: Threat, signs: Tensor, places: Tensor, radius: Tensor) -> Tensor:

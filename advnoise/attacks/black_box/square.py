@@ -31,7 +31,11 @@ _NO_PATCH = 1e-12  # ours: the length under which a bump has cancelled what was 
 
 @dataclass(frozen=True, kw_only=True)
 class Square(BlackBoxAttack):
-    """The Square attack (Andriushchenko et al., 2020), under L-infinity or L2. No gradients.
+    """The Square attack (`Andriushchenko et al., 2020 <https://arxiv.org/abs/1912.00049>`_), under
+    L-infinity or L2. It needs the model's scores alone.
+
+    Each query changes one random square, which is kept unless the margin falls. Under L2 the
+    square's bumps are flatter than the paper's.
 
     Args:
         steps: The number of points to try for each image: by default 5,000, or what ``budget``
@@ -201,7 +205,7 @@ def _offsets(height: int, width: int, columns: int) -> tuple[int, ...]:
 
 
 def _bumps(like: Tensor, height: int, width: int) -> Tensor:
-    """A flattened window of length one with a peak above a trough, and one with them side by side."""
+    """Two flattened windows of length one: a peak above a trough, and the two side by side."""
     return _constant(_bump_values(height, width), like.dtype, like).view(2, -1)
 
 
