@@ -185,7 +185,7 @@ def test_square_keeps_the_l2_budget_and_only_gains():
         assert torch.allclose((points - image).flatten(1).norm(dim=1), torch.tensor(0.3).double())
         kept = points[0]
         for step, point in enumerate(points[1:], 1):
-            if step > 10:  # by now, two windows of four pixels a side
-                assert ((point - kept).abs() > 1e-9).any(0).sum() <= 32
+            if step > 10:  # by now, two windows of five pixels a side
+                assert ((point - kept).abs() > 1e-9).any(0).sum() <= 50
             kept = point if margin(model, point) >= margin(model, kept) else kept
         assert margin(model, kept) > margin(model, points[0])

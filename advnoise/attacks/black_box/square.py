@@ -18,14 +18,14 @@ from advnoise.backends.network import Probe
 from advnoise.engine.runner import Algorithm, run
 from advnoise.engine.search import Search
 from advnoise.threat.goal import Goal
-from advnoise.threat.norms import NORMS, pick, random_signs, unit
+from advnoise.threat.norms import NORMS, per_image, random_signs, unit
 from advnoise.threat.pixels import on_device
 from advnoise.threat.threat import Threat
 
 # The square's area halves at each of these ten-thousandths of the run.
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 _STEPS = 5000  # AutoAttack's
-_LEAST_L2_PIXELS = 16  # ours: a smaller window would hold too little to move
+_LEAST_L2_PIXELS = 25  # ours: the paper's 9 hold too little to move
 _NO_PATCH = 1e-12  # ours: the length under which a bump has cancelled what was there
 
 
@@ -34,8 +34,8 @@ class Square(BlackBoxAttack):
     """The Square attack (`Andriushchenko et al., 2020 <https://arxiv.org/abs/1912.00049>`_), under
     L-infinity or L2. It needs the model's scores alone.
 
-    Each query changes one random square, which is kept unless the margin falls. Under L2 the
-    square's bumps are flatter than the paper's.
+    Each query changes one random square, which is kept unless the margin falls. Under L2 a
+    square has at least 5 pixels a side, where the paper's has 3.
 
     Args:
         steps: The number of points to try for each image: by default 5,000, or what ``budget``
@@ -110,7 +110,8 @@ class SquareSteps(Algorithm[SquareState]):
         self, state: SquareState, probe: Probe, threat: Threat, goal: Goal, phase: float | None
     ) -> SquareState:
         # Accepting ties lets the search cross the plateaus of a quantised model.
-        points = kept = pick(probe.loss >= state.score, state.points, state.kept)
+        better = per_image(probe.loss >= state.score, state.kept).to(state.kept.dtype)
+        points = kept = state.kept.lerp(state.points, better)  # exact, and faster than where
         if phase is not None:
             points = _MOVES[threat.norm].next(kept, state.prepared, phase, threat)
         return SquareState(points, kept, torch.fmax(state.score, probe.loss), state.prepared)
@@ -156,7 +157,8 @@ class _MassMoves:
     def next(self, kept: Tensor, _: tuple[Tensor, ...], area: float, threat: Threat) -> Tensor:
         planes = planar(kept - threat.origin)
         count, channels = planes.shape[:2]
-        sides = _sides(planes, max(area, _LEAST_L2_PIXELS / planes.shape[2:].numel()))
+        height, width = _sides(planes, max(area, _LEAST_L2_PIXELS / planes.shape[2:].numel()))
+        sides = min(height | 1, planes.shape[2]), min(width | 1, planes.shape[3])  # with a centre
         filled, emptied = _window(planes, *sides), _window(planes, *sides)
         change = planes.flatten(2)
         unused = threat.eps**2 - vector_norm(change, dim=(1, 2), keepdim=True).square_()
@@ -220,9 +222,14 @@ def _bump_values(height: int, width: int) -> tuple[float, ...]:
 
 def _bump(down: int, across: int, height: int, width: int) -> float:
     half = height // 2
-    sign, middle = (1, half // 2) if down < half else (-1, (half + height) // 2)
-    ring = max(abs(down - middle), abs(across - width // 2))
-    return sign / (ring + 1)  # flatter than the paper's, which loses more to clipping
+    sign, top, rows = (1, 0, half) if down < half else (-1, half, height - half)
+    ring = max(abs(down - top - rows // 2), abs(across - width // 2))
+    return sign * (_inverse_squares(max(rows, width) // 2 + 1) - _inverse_squares(ring))
+
+
+@cache
+def _inverse_squares(count: int) -> float:
+    return sum(1 / k**2 for k in range(1, count + 1))
 
 
 def _constant(values: tuple[float, ...], dtype: torch.dtype, like: Tensor) -> Tensor:
