@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 import advnoise
 from advnoise import AdvnoiseWarning, training
-from tests.contract.entry_points import ATTACKS, EPS, WALKERS, every_attack, every_entry_point, over
+from tests.contract.entry_points import ATTACKS, EPS, WALKERS, every_entry_point, over
 from tests.helpers import Wrapped, agreement, linear_problem, loader_of, small_problem
 
 FILLS = pytest.mark.parametrize("fill", [-torch.inf, -1e9, -1e4])
@@ -293,9 +293,9 @@ class Rows(nn.Module):
         return self.head(self.lstm(images[:, 0])[0][:, -1])
 
 
-@every_attack
+@over(ATTACKS, "rays", "cgba")  # this network gives every image the same label
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.filterwarnings("ignore:The gradient was masked", "ignore:.* found no point")
+@pytest.mark.filterwarnings("ignore:The gradient was masked")
 def test_recurrent_layers_work(call, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

@@ -25,7 +25,8 @@ from advnoise.threat.threat import Threat
 # The square's area halves at each of these ten-thousandths of the run.
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 _STEPS = 5000  # AutoAttack's
-_LEAST_L2_PIXELS = 25  # ours: the paper's 9 hold too little to move
+# Ours: the paper's least window of 9 pixels holds too little to move, but in a tiny image.
+_LEAST_L2_PIXELS, _TINY_IMAGE_SHARE = 25, 1 / 4
 _NO_PATCH = 1e-12  # ours: the length under which a bump has cancelled what was there
 
 
@@ -157,7 +158,8 @@ class _MassMoves:
     def next(self, kept: Tensor, _: tuple[Tensor, ...], area: float, threat: Threat) -> Tensor:
         planes = planar(kept - threat.origin)
         count, channels = planes.shape[:2]
-        height, width = _sides(planes, max(area, _LEAST_L2_PIXELS / planes.shape[2:].numel()))
+        least = min(_LEAST_L2_PIXELS / planes.shape[2:].numel(), _TINY_IMAGE_SHARE)
+        height, width = _sides(planes, max(area, least))
         sides = min(height | 1, planes.shape[2]), min(width | 1, planes.shape[3])  # with a centre
         filled, emptied = _window(planes, *sides), _window(planes, *sides)
         change = planes.flatten(2)
