@@ -9,6 +9,7 @@ import torch
 
 import advnoise
 from advnoise.backends.network import NoGradientError
+from advnoise.models.function import as_module
 from tests.helpers import Wrapped, small_problem
 
 SQUARE = advnoise.Square(eps=0.03, steps=30, seed=0)
@@ -122,3 +123,10 @@ def test_a_randomised_function_is_noticed(problem):
     model, *batch = problem
     with pytest.warns(advnoise.AdvnoiseWarning, match="randomised"):
         SQUARE(lambda x: model(x + 0.01 * torch.randn_like(x)), *batch)
+
+
+def test_an_answer_outlives_the_runtimes_buffer():
+    buffer = torch.empty(1, 2)
+    model = as_module(buffer.copy_)
+    first, _ = model(torch.zeros(1, 2)), model(torch.ones(1, 2))
+    assert not first.any()
