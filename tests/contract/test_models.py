@@ -440,9 +440,9 @@ class Rows(nn.Module):
         return self.head(self.lstm(images[:, 0])[0][:, -1])
 
 
-@every_attack
+@over(ATTACKS, "rays", "cgba")  # this network gives every image the same label
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.filterwarnings("ignore:The gradient was masked", "ignore:.* found no point")
+@pytest.mark.filterwarnings("ignore:The gradient was masked")
 def test_recurrent_layers_work(call, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
