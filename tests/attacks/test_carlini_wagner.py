@@ -12,7 +12,7 @@ from tests.helpers import Wrapped, linear_problem, sizes
 
 def test_it_follows_the_papers_search():
     model, images, labels = setting(frequency=2, lead=2.5)
-    steps, rounds, confidence, outcomes = 25, 5, 0.5, []
+    steps, rounds, confidence, outcomes = 30, 5, 0.5, []
     attack = advnoise.CarliniWagner(
         steps=steps, rounds=rounds, constant=0.1, confidence=confidence, abort_early=False, refine=0
     )

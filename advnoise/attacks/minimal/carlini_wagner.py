@@ -15,12 +15,12 @@ from advnoise.backends.network import Probe
 from advnoise.engine.runner import Algorithm, run
 from advnoise.engine.search import Search
 from advnoise.threat.goal import Goal
-from advnoise.threat.norms import per_image
+from advnoise.threat.norms import per_image, pick
 from advnoise.threat.pixels import in_layout_of
 from advnoise.threat.threat import Threat
 
 # The reference code's.
-_FIRST_CONSTANT, _GROWTH = 1e-3, 10
+_FIRST_CONSTANT, _GROWTH, _LARGEST_CONSTANT = 1e-3, 10, 1e10
 _CHECKS, _LEAST_GAIN = 10, 1e-4
 # Ours: tanh spans this much more than the bounds, or a pixel at one would take 700 steps to leave.
 _OVERHANG = 1.1
@@ -42,7 +42,7 @@ class CarliniWagner(MinimalAttack):
     the default is 1,000 steps and not 10,000. :class:`FMN` needs far fewer gradients.
 
     Args:
-        steps: The most gradients in each round.
+        steps: The most gradients in each round. They are taken a whole tenth at a time.
         rounds: The number of values of ``c``.
         step_size: Adam's learning rate, in units of ``w``.
         constant: The first ``c``. By default it comes from the linearised model, for each image,
@@ -80,19 +80,42 @@ class CarliniWagner(MinimalAttack):
         return replace(goal, confidence=self.confidence)
 
     def approach(self, search: Search) -> Tensor:
-        constant = self._first_constant(search)
-        failed, worked = torch.zeros_like(constant), torch.full_like(constant, torch.inf)
-        wanted = torch.ones_like(search.best.success)
-        for _ in range(self.rounds):
-            before = search.best.merit.clone()  # after a success, minus the distance
-            crossed = self._round(search, constant, wanted)
+        """Run stretches of steps. Between them, each image may go on to its own next round."""
+        first, least = CarliniWagnerSteps.first(search.threat), clearance(search)
+        saved, now = first.clone(), _Progress.blank(self._first_constant(search))
+        steps = CarliniWagnerSteps(max(self.steps // _CHECKS, 1), self.step_size)
+        while (wanted := now.rounds < self.rounds).any():
+            rows = search.open_rows(wanted)
+            if rows is not None and not len(rows):
+                break
+            index = slice(None) if rows is None else rows
+            part, old = search.branch(rows, stop_early=False, enough=0), take(now, index)
+            state = steps.init(part.threat, saved[index], old.taken, old.constant, least[index])
+            after = run(part, steps, state, part.goal.margin)
+            new = old._replace(
+                taken=old.taken + steps.steps, crossed=old.crossed | part.best.success
+            )
+            over = new.taken + steps.steps > self.steps
             if self.abort_early:
-                stalled = search.best.merit <= (1 - _LEAST_ROUND_GAIN) * before
-                wanted &= ~(crossed & worked.isfinite() & stalled)
-            failed = torch.where(crossed, failed, constant)
-            worked = torch.where(crossed, constant, worked)
-            constant = torch.where(worked.isfinite(), (failed + worked) / 2, _GROWTH * constant)
+                new = new._replace(loss=_loss(part, after[:, 0], old.constant, least[index]))
+                over |= new.loss > (1 - _LEAST_GAIN) * old.loss
+            search.merge(part, rows)
+            saved[index] = pick(over, first[index], after)
+            following = self._next_round(new, search.best.merit[index].to(least.dtype))
+            for whole, *choices in zip(now, following, new, strict=True):
+                whole[index] = pick(over, *choices)
         return search.best.points
+
+    def _next_round(self, done: "_Progress", merit: Tensor) -> "_Progress":
+        failed = torch.where(done.crossed, done.failed, done.constant)
+        worked = torch.where(done.crossed, done.constant, done.worked)
+        constant = torch.where(worked.isfinite(), (failed + worked) / 2, _GROWTH * done.constant)
+        rounds = done.rounds + 1
+        if self.abort_early:
+            again = done.crossed & done.worked.isfinite()
+            rounds += self.rounds * (again & (merit <= (1 - _LEAST_ROUND_GAIN) * done.merit))
+        fresh = _Progress.blank(constant.clamp_max(_LARGEST_CONSTANT))
+        return fresh._replace(failed=failed, worked=worked, rounds=rounds, merit=merit)
 
     def _first_constant(self, search: Search) -> Tensor:
         threat = search.threat
@@ -104,33 +127,35 @@ class CarliniWagner(MinimalAttack):
         least = 2 * (clearance(search) - margin).abs() / slope.square()
         return (_SAFETY * least).nan_to_num(_FIRST_CONSTANT, _FIRST_CONSTANT)
 
-    def _round(self, search: Search, constant: Tensor, wanted: Tensor) -> Tensor:
-        """Whether each wanted image met the goal. The host looks between stretches of steps."""
-        threat, least = search.threat, clearance(search)
-        stretch = -(-self.steps // _CHECKS)
-        saved = CarliniWagnerSteps.first(threat)
-        going, crossed = wanted.clone(), torch.zeros_like(wanted)
-        before = torch.full_like(constant, torch.inf)
-        for taken in range(0, self.steps, stretch):
-            rows = search.open_rows(going)
-            if not going.any() or (rows is not None and not len(rows)):
-                break
-            index = slice(None) if rows is None else rows
-            part = search.branch(rows, stop_early=False, enough=0)
-            steps = CarliniWagnerSteps(min(stretch, self.steps - taken), self.step_size)
-            state = steps.init(part.threat, taken, *take((saved, constant, least), index))
-            after = run(part, steps, state, part.goal.margin)
-            saved[index] = after
-            if self.abort_early:
-                points = _points(part.threat, after[:, 0].tanh())
-                hinge = (least[index] - part.goal.margin(part.logits(points))).clamp_min(0)
-                distance = part.threat.distance(points) / threat.space.width
-                loss = distance.square() + constant[index] * hinge.to(distance.dtype)
-                going[index] &= loss <= (1 - _LEAST_GAIN) * before[index]
-                before[index] = loss
-            crossed[index] |= part.best.success
-            search.merge(part, rows)
-        return crossed
+
+class _Progress(NamedTuple):
+    """Where each image stands in its search, and in its round."""
+
+    constant: Tensor
+    failed: Tensor
+    """The largest constant that failed."""
+    worked: Tensor
+    """The smallest that worked."""
+    rounds: Tensor
+    merit: Tensor
+    """Minus the smallest distance before this round, once a constant has worked."""
+    taken: Tensor
+    loss: Tensor
+    crossed: Tensor
+
+    @classmethod
+    def blank(cls, constant: Tensor) -> "_Progress":
+        failed, rounds, merit, taken = constant.new_zeros(4, len(constant))
+        worked, loss = constant.new_full((2, len(constant)), torch.inf)
+        return cls(constant, failed, worked, rounds, merit, taken, loss, taken.bool())
+
+
+def _loss(search: Search, w: Tensor, constant: Tensor, clearance: Tensor) -> Tensor:
+    threat = search.threat
+    points = _points(threat, w.tanh())
+    hinge = (clearance - search.goal.margin(search.logits(points))).clamp_min(0)
+    distance = threat.distance(points) / threat.space.width
+    return distance.square() + constant * hinge.to(distance.dtype)
 
 
 class CarliniWagnerState(NamedTuple):
@@ -157,10 +182,10 @@ class CarliniWagnerSteps(Algorithm[CarliniWagnerState]):
         return torch.stack([w, torch.zeros_like(w), torch.zeros_like(w)], 1)
 
     def init(
-        self, threat: Threat, taken: int, saved: Tensor, constant: Tensor, clearance: Tensor
+        self, threat: Threat, saved: Tensor, taken: Tensor, constant: Tensor, clearance: Tensor
     ) -> CarliniWagnerState:
         w, mean, square = (part.contiguous() for part in saved.unbind(1))
-        adam, tanh = Adam(mean, square, torch.full_like(constant, taken)), w.tanh()
+        adam, tanh = Adam(mean, square, taken), w.tanh()
         return CarliniWagnerState(_points(threat, tanh), w, tanh, adam, constant, clearance)
 
     def phases(self) -> list[None]:
