@@ -1,13 +1,18 @@
 from . import data, experiment, io, metrics, models, plot, training, transfer
 from .attacks.auto_attack import AutoAttack
 from .attacks.base import Attack, Custom, Result
+from .attacks.black_box.cgba import CGBA
 from .attacks.black_box.one_pixel import OnePixel
+from .attacks.black_box.rays import RayS
+from .attacks.black_box.sparse_rs import SparseRS
 from .attacks.black_box.square import Square
 from .attacks.compose import Cascade, Restarts
 from .attacks.functional import (
     apgd,
     auto_attack,
     bim,
+    carlini_wagner,
+    cgba,
     deepfool,
     fab,
     fgsm,
@@ -15,16 +20,21 @@ from .attacks.functional import (
     lbfgs,
     one_pixel,
     pgd,
+    rays,
+    sigma_zero,
+    sparse_rs,
     square,
     targeted_bim,
     worst_case,
 )
 from .attacks.gradient.apgd import APGD
 from .attacks.gradient.bim import BIM, FGSM, PGD
+from .attacks.minimal.carlini_wagner import CarliniWagner
 from .attacks.minimal.deepfool import DeepFool
 from .attacks.minimal.fab import FAB
 from .attacks.minimal.fmn import FMN
 from .attacks.minimal.lbfgs import LBFGS
+from .attacks.minimal.sigma_zero import SigmaZero
 from .attacks.transforms import DiverseInputs, Momentum, Smoothing
 from .attacks.worst_case import WorstCase
 from .backends.network import NoGradientError
@@ -45,6 +55,7 @@ __version__: str
 __all__ = [
     "APGD",
     "BIM",
+    "CGBA",
     "FAB",
     "FGSM",
     "FMN",
@@ -53,6 +64,7 @@ __all__ = [
     "AdvnoiseWarning",
     "Attack",
     "AutoAttack",
+    "CarliniWagner",
     "Cascade",
     "Curve",
     "Custom",
@@ -64,12 +76,15 @@ __all__ = [
     "Momentum",
     "NoGradientError",
     "OnePixel",
+    "RayS",
     "Report",
     "ResizeCropRotate",
     "Restarts",
     "Result",
     "Search",
+    "SigmaZero",
     "Smoothing",
+    "SparseRS",
     "Square",
     "UniversalNoise",
     "WorstCase",
@@ -78,6 +93,8 @@ __all__ = [
     "attack_folder",
     "auto_attack",
     "bim",
+    "carlini_wagner",
+    "cgba",
     "data",
     "deepfool",
     "evaluate",
@@ -92,6 +109,9 @@ __all__ = [
     "one_pixel",
     "pgd",
     "plot",
+    "rays",
+    "sigma_zero",
+    "sparse_rs",
     "speed",
     "square",
     "targeted_bim",

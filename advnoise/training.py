@@ -19,7 +19,7 @@ from advnoise.models.readout import Readout
 from advnoise.threat.labels import Labels, as_labels
 from advnoise.threat.losses import log_odds
 from advnoise.threat.noise import apply_noise, check_noise
-from advnoise.threat.norms import NORMS, NormName, per_image
+from advnoise.threat.norms import LENGTHS, NORMS, NormName, per_image
 from advnoise.threat.objective import Objective
 from advnoise.threat.pixels import Bounds, Normalization, PixelSpace, widened
 from advnoise.threat.threat import check_eps
@@ -122,7 +122,7 @@ class UniversalLayer(nn.Module):
         distributed: bool = True,
     ) -> None:
         super().__init__()
-        check_choice("norm", norm, NORMS)
+        check_choice("norm", norm, LENGTHS)
         self.space = PixelSpace(bounds, normalization)
         check_eps(eps, NORMS[norm], self.space)
         check_positive("step_size", step_size)

@@ -134,6 +134,22 @@ def one_pixel(pixels, steps, population):
     }
 
 
+def labels_only(norm, rounds, budget):
+    """HopSkipJump takes no budget: ``budget`` is what that many rounds cost it for an image."""
+    ours, order = {"linf": (advnoise.rays, "inf"), "l2": (advnoise.cgba, 2)}[norm]
+    art = _art("HopSkipJump", norm=order, max_iter=rounds, verbose=False)
+
+    def art_in_float32(model, *batch):  # under NumPy 2, it sends some queries as float64
+        with model.register_forward_pre_hook(lambda _, inputs: inputs[0].float()):
+            return art(model, *batch).float()
+
+    return {
+        "advnoise": partial(ours, budget=budget),
+        "foolbox": _foolbox("HopSkipJumpAttack", steps=rounds, constraint=norm),
+        "ART": art_in_float32,
+    }
+
+
 def deepfool(norm, steps=50):
     contenders = {
         "advnoise": partial(advnoise.deepfool, norm=norm, steps=steps),
@@ -152,4 +168,31 @@ def fmn(norm, steps=100):
         "advnoise": partial(advnoise.fmn, norm=norm, steps=steps),
         "foolbox": _foolbox(f"{name}FMNAttack", steps=steps, max_stepsize=first_step),
         "adv-lib": partial(adv_lib.fmn, norm=order, steps=steps, α_init=first_step),
+    }
+
+
+def sigma_zero(steps):
+    return {
+        "advnoise": partial(advnoise.sigma_zero, steps=steps),
+        "adv-lib": partial(adv_lib.sigma_zero, num_steps=steps),
+    }
+
+
+def carlini_wagner(steps, rounds, constant):
+    search = {"binary_search_steps": rounds, "initial_const": float(constant)}
+    contenders = {
+        "advnoise": partial(advnoise.carlini_wagner, steps=steps, rounds=rounds, constant=constant),
+        "foolbox": _foolbox("L2CarliniWagnerAttack", steps=steps, **search),
+        "adv-lib": partial(adv_lib.carlini_wagner_l2, max_iterations=steps, **search),
+    }
+    # torchattacks does not search the constant.
+    fixed = {"torchattacks": _torchattacks("CW", c=constant, steps=steps)}
+    return contenders | (fixed if rounds == 1 else {})
+
+
+def sparse_rs(pixels, queries):
+    """No peer has Sparse-RS. OnePixel is the nearest that keeps to a number of pixels."""
+    return {
+        "advnoise": partial(advnoise.sparse_rs, eps=pixels, budget=queries),
+        "torchattacks": one_pixel(pixels, 9, queries // 10)["torchattacks"],
     }

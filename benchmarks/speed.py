@@ -143,10 +143,17 @@ def other_attacks(options):
         attack_race("Square, L-inf 0.15", peers.square(0.15, 200), *digits),
         attack_race("Square, L2 2.5", peers.square(2.5, 200, "l2"), *digits),
         attack_race("OnePixel, 5 pixels", peers.one_pixel(5, 10, 90), *few),
+        attack_race("RayS", peers.labels_only("linf", 8, 1700), *few, norm="linf"),
+        attack_race("CGBA", peers.labels_only("l2", 8, 1700), *few, norm="l2"),
         *(attack_race(f"DeepFool, {n}", peers.deepfool(n), *few, norm=n) for n in ("l2", "linf")),
         *(attack_race(f"FAB, {n}", peers.fab(n), *few, norm=n) for n in ("l2", "linf", "l1")),
         *(attack_race(f"FMN, {n}", peers.fmn(n), *few, norm=n) for n in ("l2", "linf", "l1")),
         attack_race("FMN, l2, TRADES network", peers.fmn("l2"), *robust, norm="l2"),
+        attack_race("SigmaZero", peers.sigma_zero(300), *few, norm="l0"),
+        attack_race("SigmaZero, TRADES network", peers.sigma_zero(300), *robust, norm="l0"),
+        attack_race("C&W, 9 rounds", peers.carlini_wagner(200, 9, 1e-3), *few, norm="l2"),
+        attack_race("C&W, 1 round", peers.carlini_wagner(1000, 1, 10), *few, norm="l2"),
+        attack_race("Sparse-RS, 8 pixels", peers.sparse_rs(8, 400), *few),
     ]
 
 

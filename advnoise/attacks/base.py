@@ -48,7 +48,8 @@ class Attack(CommonSettings, ABC):
 
     Args:
         eps: The largest change, in the units of ``bounds``.
-        norm: How a change is measured: ``"linf"``, ``"l2"``, ``"l1"``, or ``"l0"`` in pixels.
+        norm: How a change is measured: ``"linf"``, ``"l2"``, ``"l1"`` or ``"l0"``. L0 counts
+            the pixels that change in any channel (axis 1) or, with under four axes, the values.
         target: The class to reach: an index, one index per image, a name that the model knows,
             ``"least_likely"`` or ``"random"``. Without it, any wrong class will do.
         k: Push the label out of the top k classes, or pull the target into them.
@@ -84,7 +85,7 @@ class Attack(CommonSettings, ABC):
         check_count("k", self.k)
         if self.eight_bit:
             self.space.check_finite("eight_bit")
-            if 0 < self.eps < (1 - 1e-6) * self.space.width / 255:
+            if self.norm != "l0" and 0 < self.eps < (1 - 1e-6) * self.space.width / 255:
                 raise ValueError(
                     f"eps={self.eps:g} is less than one level of an 8-bit file, "
                     f"{self.space.width:g}/255, so no saved pixel could change."

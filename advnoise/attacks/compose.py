@@ -65,6 +65,10 @@ class Cascade(Attack):
         return all(stage.seeks_smallest for stage in self.stages)
 
     @property
+    def needs_scores(self) -> bool:  # type: ignore[override]
+        return any(stage.needs_scores for stage in self.stages)
+
+    @property
     def stops_early(self) -> bool:  # type: ignore[override]
         return not self.seeks_smallest
 

@@ -38,7 +38,7 @@ class NoGradientError(RuntimeError):
         return (
             "No gradient reaches the model's input: look for detach(), no_grad or NumPy in its "
             "forward, and wrap that step in models.StraightThrough. WorstCase and the black-box "
-            "attacks, such as Square, work without gradients."
+            "attacks (Square, SparseRS, RayS, CGBA) work without gradients."
         )
 
 

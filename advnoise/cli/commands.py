@@ -42,6 +42,7 @@ def attack(
     eps: o.Eps = None,
     norm: o.Norm = None,
     steps: o.Steps = None,
+    budget: o.Queries = None,
     step_size: o.StepSize = None,
     loss: o.Loss = None,
     target: o.Target = None,
@@ -60,7 +61,9 @@ def attack(
     from advnoise.export import attack_folder
 
     steering: dict[str, Any] = {"steps": steps, "step_size": step_size, "loss": loss}
-    chosen = setup.attack(method, eps=eps, norm=norm, target=target, seed=seed, **steering)
+    chosen = setup.attack(
+        method, eps=eps, norm=norm, target=target, seed=seed, budget=budget, **steering
+    )
     check_writable(out, folder=True)
     with setup.runtime(device, batch_size, as_json) as run:
         network = run.model(model, weights, classes)
@@ -129,6 +132,7 @@ def evaluate(
     noise: Annotated[Path | None, Option(help="A saved noise, in place of an attack.")] = None,
     norm: o.Norm = None,
     steps: o.Steps = None,
+    budget: o.Queries = None,
     step_size: o.StepSize = None,
     loss: o.Loss = None,
     target: o.Target = None,
@@ -146,6 +150,7 @@ def evaluate(
     from advnoise.cli import setup
 
     settings: dict[str, Any] = {"norm": norm, "steps": steps, "step_size": step_size, "loss": loss}
+    settings["budget"] = budget
     threat: Any = None
     if noise is None and (method or eps):
         threat = setup.attack(method, eps=eps and max(eps), **settings)

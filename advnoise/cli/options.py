@@ -27,7 +27,9 @@ Method = Enum(  # type: ignore[misc]
         name: name.lower()
         for name in ("FGSM", "BIM", "PGD", "APGD", "Square", "DeepFool", "FAB", "FMN", "LBFGS")
     }
-    | {"OnePixel": "one-pixel", "WorstCase": "worst-case", "AutoAttack": "auto-attack"},
+    | {"OnePixel": "one-pixel", "WorstCase": "worst-case", "AutoAttack": "auto-attack"}
+    | {"CarliniWagner": "carlini-wagner", "SigmaZero": "sigma-zero", "SparseRS": "sparse-rs"}
+    | {"RayS": "rays", "CGBA": "cgba"},
 )
 
 MODEL_HELP = "A torchvision, timm or Hugging Face name, or your own module:function."
@@ -42,12 +44,13 @@ AttackName = Annotated[Method | None, Option("--attack", "-a", help="The attack.
 Eps = Annotated[
     float | None, Option(parser=fraction, metavar="NUMBER", help="The bound, as in 8/255.")
 ]
-Norm = Annotated[str | None, Option(help="linf, l2 or l1.")]
+Norm = Annotated[str | None, Option(help="linf, l2, l1 or l0 (a count of pixels).")]
 Steps = Annotated[int | None, Option(help="The number of steps.")]
 StepSize = Annotated[float | None, Option(parser=fraction, metavar="NUMBER", help="As in 1/255.")]
 Loss = Annotated[str | None, Option(help="ce, margin, dlr or mse.")]
 Target = Annotated[str | None, Option(help="A class name or index, least_likely or random.")]
 Budget = Annotated[int | None, Option(help="Image-gradients to spend on each noise.")]
+Queries = Annotated[int | None, Option(help="Queries per image, for a black-box attack.")]
 Topk = Annotated[list[int] | None, Option(help="A k to rate. Repeat it for several.")]
 Seed = Annotated[int, Option(help="Makes the run repeatable.")]
 BatchSize = Annotated[int, Option(min=1, help="Images per batch.")]

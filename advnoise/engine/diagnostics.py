@@ -14,15 +14,16 @@ from torch import Tensor
 ZERO_GRADIENT = (
     "The gradient was zero for {} of {} images, so gradient steps could not move them. Likely "
     "causes: rounding, a threshold or a saturated softmax in the model. That is not robustness: "
-    "attack without gradients too, as Square and WorstCase do."
+    "wrap such a step in models.StraightThrough, or use WorstCase, which gets past it."
 )
 NONFINITE_GRADIENT = (
     "The gradient was NaN or infinite for {} of {} images, so the attack on them may be weak."
 )
 MASKED_GRADIENT = (
     "The gradient was masked for {} of {} images: it was missing, or random search did better. "
-    "Random search went on, but it is weaker than a true gradient, so the figure may still "
-    "overrate the model. If the model ends in a sigmoid or softmax, attack its logits."
+    "The search went on by other means, but they are weaker than a true gradient, so the figure "
+    "may still overrate the model. Wrap a step such as rounding or JPEG in models.StraightThrough. "
+    "If the model ends in a sigmoid or softmax, attack its logits."
 )
 RANDOMISED = (
     "The model is randomised: it gives different outputs for the same images in eval mode. "

@@ -60,6 +60,8 @@ WHOLE_STEPS = {
     "APGD-L1": partial(advnoise.apgd, eps=1e-3, norm="l1", steps=60, seed=0),
     "FAB": partial(advnoise.fab, steps=25, candidates=1),
     "FMN": partial(advnoise.fmn, steps=40),
+    "SigmaZero": partial(advnoise.sigma_zero, steps=40),
+    "CarliniWagner": partial(advnoise.carlini_wagner, steps=200, rounds=1, abort_early=False),
     "universal": partial(fit, budget=160),
 }
 

@@ -1,5 +1,6 @@
 """Every public way to run a model, behind one signature, so that each rule is tried on all."""
 
+import math
 from functools import partial
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import advnoise
 from tests.attacks.test_auto_attack import BriefAutoAttack
+from tests.helpers import sizes
 
 EPS = 0.05
 
@@ -19,6 +21,18 @@ def _object(build):
 
 def _targeted(model, images, labels, **settings):
     return advnoise.targeted_bim(model, images, "least_likely", labels=labels, steps=3, **settings)
+
+
+def _in_pixels(attack):
+    """An L0 attack, with 100 pixels for each unit of eps, in shares of the bounds."""
+
+    def call(model, images, labels=None, *, eps, **settings):
+        low, high = settings.get("bounds", (0, 1))
+        if isinstance(eps, float | int) and 0 < eps < high - low < math.inf:
+            eps = math.ceil(100 * eps / (high - low) - 1e-6)
+        return attack(model, images, labels, eps=eps, **settings)
+
+    return call
 
 
 def _cascade(**settings):
@@ -59,20 +73,33 @@ GRADIENT_ATTACKS = {
     "deepfool": partial(advnoise.deepfool, norm="linf", steps=5, refine=2),
     "fmn": partial(advnoise.fmn, norm="linf", steps=6),
     "lbfgs": partial(advnoise.lbfgs, steps=3, rounds=2, refine=1),
+    "carlini_wagner": partial(advnoise.carlini_wagner, steps=8, rounds=2, refine=1),
+    "sigma_zero": _in_pixels(partial(advnoise.sigma_zero, steps=6, refine=1)),
     "Restarts": _object(lambda **s: advnoise.Restarts(advnoise.PGD(steps=2, **s), 2)),
     "Cascade": _object(_cascade),
 }
 ATTACKS = GRADIENT_ATTACKS | {
     "square": partial(advnoise.square, steps=12),
-    "one_pixel": partial(advnoise.one_pixel, steps=2, population=6),
+    "one_pixel": partial(advnoise.one_pixel, norm="linf", steps=2, population=6),
+    "rays": partial(advnoise.rays, budget=40),
+    "cgba": partial(advnoise.cgba, budget=60),
+    "sparse_rs": _in_pixels(partial(advnoise.sparse_rs, steps=12)),
     "worst_case": partial(advnoise.worst_case, effort=0.02),
 }
+IN_PIXELS = ("sigma_zero", "sparse_rs")
 WALKERS = {
     "universal_noise": _universal,
     "DeepFoolNoise": _deepfool_noise,
     "evaluate": _evaluate,
     "matrix": _matrix,
 }
+
+
+def within(call, change, eps):
+    """Whether an entry point made a change, and kept to the eps that it was given."""
+    if any(call.func is ATTACKS[name] for name in IN_PIXELS):
+        return 0 < sizes(change, "l0").max() <= round(100 * eps)
+    return 0 < sizes(change).max() <= eps + 1e-7
 
 
 def over(entry_points, *left_out):

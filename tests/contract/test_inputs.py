@@ -10,7 +10,16 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import advnoise
-from tests.contract.entry_points import ATTACKS, EPS, WALKERS, every_attack, every_entry_point, over
+from tests.contract.entry_points import (
+    ATTACKS,
+    EPS,
+    IN_PIXELS,
+    WALKERS,
+    every_attack,
+    every_entry_point,
+    over,
+    within,
+)
 from tests.helpers import (
     Wrapped,
     agreement,
@@ -81,7 +90,7 @@ def test_declared_bounds_give_the_same_attack(call, problem):
     assert agreement(result / 255 if result.ndim >= 3 else result, expected, 1e-3) > 0.95
 
 
-@over(ATTACKS | WALKERS, "lbfgs", "cgba")
+@over(ATTACKS | WALKERS, "lbfgs", "cgba", "carlini_wagner", *IN_PIXELS)
 @pytest.mark.parametrize(
     ("eps", "message"), [(8, "8/255"), (-0.1, "zero or more"), (np.nan, "zero or more")]
 )
@@ -108,7 +117,7 @@ def test_the_dtype_is_kept_and_the_bound_holds_in_it(call, dtype, problem):
     images = images.to(dtype)
     result = call(model.to(dtype), images, labels, eps=0.03)
     assert result.dtype == dtype
-    assert 0 < sizes(result.double() - images.double()).max() <= 0.03 + 1e-7
+    assert within(call, result.double() - images.double(), 0.03)
 
 
 @over(WALKERS)

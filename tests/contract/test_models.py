@@ -15,7 +15,14 @@ from torch.nn import functional as F
 
 import advnoise
 from advnoise import AdvnoiseWarning, training
-from tests.contract.entry_points import ATTACKS, EPS, WALKERS, every_attack, every_entry_point, over
+from tests.contract.entry_points import (
+    ATTACKS,
+    EPS,
+    IN_PIXELS,
+    WALKERS,
+    every_entry_point,
+    over,
+)
 from tests.contract.objects import over_objects
 from tests.helpers import Wrapped, agreement, linear_problem, loader_of, small_problem
 
@@ -517,7 +524,7 @@ def test_an_eps_for_each_channel_or_image_is_named(call, eps, problem):
         call(*problem, eps=eps)
 
 
-@over(ATTACKS | WALKERS, "one_pixel", "rays", "cgba")
+@over(ATTACKS | WALKERS, "one_pixel", "rays", "cgba", "carlini_wagner", *IN_PIXELS)
 @pytest.mark.parametrize("edge", [1e6, torch.inf])
 def test_bounds_that_are_never_met_do_not_matter(call, edge):
     problem = linear_problem(classes=4)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import advnoise
-from tests.contract.entry_points import ATTACKS, WALKERS, every_attack, over
+from tests.contract.entry_points import ATTACKS, WALKERS, every_attack, over, within
 from tests.helpers import Wrapped, agreement, loader_of, sizes, small_problem
 
 
@@ -17,7 +17,7 @@ def test_results_lie_within_eps_and_bounds(call, problem):
     model, images, _ = problem
     images = (2 * images - 0.5).clamp(0, 1)
     result = call(model, images, None)
-    assert 0 < sizes(result - images).max() <= 0.05 + 1e-7
+    assert within(call, result - images, 0.05)
     assert result.min() >= 0 and result.max() <= 1
 
 
@@ -48,7 +48,11 @@ def test_a_mask_protects_its_zeros(call, problem):
 
 
 @pytest.mark.parametrize(
-    "name", ["fgsm", "bim", "targeted_bim", "deepfool", "fab", "fab-t", "fmn", "lbfgs"]
+    "name",
+    [
+        *("fgsm", "bim", "targeted_bim", "deepfool", "fab", "fab-t", "fmn", "lbfgs"),
+        *("carlini_wagner", "sigma_zero"),
+    ],
 )
 def test_batch_size_and_order_do_not_matter(name, problem):
     model, images, labels = problem
@@ -81,7 +85,7 @@ def test_eight_bit_results_survive_saving(call, problem, tmp_path):
     paths = [tmp_path / f"{index}.png" for index in range(len(images))]
     advnoise.io.save_images(result, paths)
     assert torch.equal(torch.stack([advnoise.data.read_image(path) for path in paths]), result)
-    assert sizes(result - images).max() <= 0.03
+    assert torch.equal(result, images) or within(call, result - images, 0.03)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,16 @@ from torch import Tensor
 
 from advnoise.attacks.minimal.boundary import linear_distances
 from advnoise.attacks.rivals import towards_each
-from advnoise.attacks.worst_case.plan import RIVALS, ROUNDS, Aim, Gradients, RandomSearch, Reach
+from advnoise.attacks.worst_case.plan import (
+    ALL,
+    REMEDIES,
+    RIVALS,
+    ROUNDS,
+    Aim,
+    Gradients,
+    RandomSearch,
+    Reach,
+)
 from advnoise.attacks.worst_case.runs import run_gradients, run_random_search, run_smallest, spaced
 from advnoise.backends.network import NoGradientError
 from advnoise.engine.search import Search
@@ -22,6 +31,7 @@ _QUERIES = 5000  # in a whole run of random search
 _CANDIDATES = 36  # the rivals are those with the nearest linearised boundaries (MALT)
 _NEWS = 0.2  # a stage has found something if it breaks an image or takes this share of its margin
 _CONTENDING = 0.25  # a rival gets restarts if it came within this share of the margin of the best
+_PAYING = 0.02  # of the standing images
 _SMALLEST_SAMPLE = 4
 _MASKED = 0.1  # gradients count as masked if random search takes this much more of the margin
 
@@ -66,6 +76,17 @@ class Rounds:
         # Surrogate gradients and random search have made up for any zero gradient.
         search.gradients = log._replace(stalled=log.stalled & False, masked=examined & useless)
         return survivors
+
+    def _run_stage(self, stage: Gradients | RandomSearch) -> None:
+        standing, reach = self.search.count_robust(), stage.reach
+        if isinstance(stage, RandomSearch):
+            run = partial(self._search_at_random, stage)
+        else:
+            run = partial(self._follow_gradients, stage)
+        self._extending(ALL if stage.aim in self.paying else reach, run)
+        broken = standing - self.search.count_robust()
+        if stage.aim in REMEDIES and broken > _PAYING * standing:
+            self.paying.add(stage.aim)
 
     def _nearness(self, margin: Tensor) -> Tensor:
         clean = self.clean_margin if margin.ndim == 1 else self.clean_margin[:, None]
@@ -136,7 +157,7 @@ class Rounds:
         self.rivals = candidates.gather(1, nearest)
         self.by_rival.fill_(-1)
 
-    def _search_at_random(self, stage: RandomSearch) -> None:
+    def _search_at_random(self, stage: RandomSearch, wanted: Tensor) -> None:
         progress = spaced(
             stage.first, stage.last, self.effort * _QUERIES * (stage.last - stage.first)
         )
@@ -146,16 +167,13 @@ class Rounds:
             self.searched[rows] = points = run_random_search(branch, progress, start)
             return points
 
-        def where_it_keeps_up(wanted: Tensor) -> None:
-            wanted = wanted & (self.by_search >= stage.keeping_up * self.by_gradient)
-            gains = self._nearness(self.search.delegate(attempt, wanted))
-            self.by_search = self.by_search.maximum(gains)
-
-        self._extending(stage.reach, where_it_keeps_up)
+        wanted = wanted & (self.by_search >= stage.keeping_up * self.by_gradient)
+        gains = self._nearness(self.search.delegate(attempt, wanted))
+        self.by_search = self.by_search.maximum(gains)
 
 
 def _objective(aim: Aim, goal: Goal, rival: Tensor) -> Objective:
-    if aim == "any class":
+    if aim in ("any class", "reversed"):
         return goal.by_rows(log_odds)
     if not goal.plain:
         return goal.margin
