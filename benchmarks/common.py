@@ -1,5 +1,6 @@
 """Timing, data and tables for all benchmarks."""
 
+import argparse
 import ctypes
 import gc
 import gzip
@@ -19,6 +20,25 @@ from torch.utils.data import DataLoader, TensorDataset
 import advnoise
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+FOLDERS = {
+    "photos": "labelled ImageNet-class photographs",
+    "mnist": "the MNIST test files and the TRADES weights",
+    "verified": "alpha-beta-CROWN's small networks, and 200 CIFAR-10 images",
+}
+
+
+def parser_for(description, cases, *folders):
+    """The arguments that scripts share: the cases to run, and folders of data."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawTextHelpFormatter
+    )
+    if cases:
+        parser.add_argument("cases", nargs="*", help=", ".join(cases))
+    for folder in folders:
+        parser.add_argument(f"--{folder}", help=FOLDERS[folder], required=not cases)
+    return parser
 
 
 def timed(work):

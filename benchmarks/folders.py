@@ -5,7 +5,6 @@
 The network is tiny, so that reading files and the library's own work are not hidden behind it.
 """
 
-import argparse
 import contextlib
 import io
 import tempfile
@@ -18,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import advnoise
 from advnoise.cli.commands import app
-from benchmarks.common import DEVICE, hardware, show, timed, with_peak_memory
+from benchmarks.common import DEVICE, hardware, parser_for, show, timed, with_peak_memory
 
 
 def network():
@@ -48,8 +47,7 @@ def measure(paths, copies):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--photos", required=True)
+    parser = parser_for(__doc__, (), "photos")
     paths = advnoise.data.ImageFolder(parser.parse_args().photos).paths
     warnings.simplefilter("once", advnoise.AdvnoiseWarning)
     print(hardware())

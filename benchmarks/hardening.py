@@ -3,7 +3,6 @@
 python -m benchmarks.hardening --mnist FOLDER
 """
 
-import argparse
 import warnings
 from functools import partial
 
@@ -17,6 +16,7 @@ from benchmarks.common import (
     hardware,
     loader_of,
     mnist_test_set,
+    parser_for,
     show,
     small_cnn,
     timed,
@@ -71,8 +71,7 @@ def against_universal_noise(epochs):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mnist", required=True, help="the MNIST test files")
+    parser = parser_for(__doc__, (), "mnist")
     parser.add_argument("--epochs", type=int, default=8)
     options = parser.parse_args()
     warnings.simplefilter("once", advnoise.AdvnoiseWarning)

@@ -6,7 +6,6 @@ Without hardware for bfloat16, its products are computed in float32 and rounded,
 does. That shows their effect on the result, but nothing about their speed.
 """
 
-import argparse
 import logging
 from contextlib import nullcontext
 
@@ -21,6 +20,7 @@ from benchmarks.common import (
     hardware,
     loader_of,
     mnist_test_set,
+    parser_for,
     photographs,
     show,
     trades_network,
@@ -81,12 +81,7 @@ CASES = {
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
-    parser.add_argument("--photos", help="labelled ImageNet-class photographs")
-    parser.add_argument("--mnist", help="the MNIST test files and the TRADES weights")
+    parser = parser_for(__doc__, CASES, "photos", "mnist")
     parser.add_argument("--count", type=int, default=300, help="the number of photographs")
     options = parser.parse_args()
     logging.basicConfig(format="%(message)s")

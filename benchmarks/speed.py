@@ -7,7 +7,6 @@ the fastest peer run again, and each keeps its best time. Without --photos, imag
 random.
 """
 
-import argparse
 from functools import partial
 
 import torch
@@ -21,6 +20,7 @@ from benchmarks.common import (
     hardware,
     loader_of,
     mnist_test_set,
+    parser_for,
     show,
     small_cnn,
     timed,
@@ -168,16 +168,11 @@ SUITES = {
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("suites", nargs="*", help=", ".join(SUITES))
-    parser.add_argument("--photos", help="labelled ImageNet-class photographs")
-    parser.add_argument("--mnist", help="the MNIST test files and the TRADES weights")
+    parser = parser_for(__doc__, SUITES, "photos", "mnist")
     parser.add_argument("--without", action="append", default=[], help="a peer to leave out")
     arguments = parser.parse_args()
     LEFT_OUT.update(arguments.without)
     print(hardware())
-    for suite in arguments.suites or SUITES:
+    for suite in arguments.cases or SUITES:
         torch.manual_seed(0)
         show(SUITES[suite](arguments))

@@ -6,7 +6,6 @@ The fitting loader only centre-crops, and is in class order if the folder is.
 """
 
 import _thread
-import argparse
 import random
 import threading
 from functools import cache
@@ -23,6 +22,7 @@ from benchmarks.common import (
     DEVICE,
     hardware,
     loader_of,
+    parser_for,
     photographs,
     show,
     timed,
@@ -232,10 +232,7 @@ CASES = {
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
+    parser = parser_for(__doc__, CASES)
     parser.add_argument("--fit", required=True, help="labelled images to fit on")
     parser.add_argument("--test", required=True, help="other labelled images to score on")
     parser.add_argument("--published", help="a published noise for torchvision's ResNet-50")

@@ -90,8 +90,9 @@ class _Placeholder(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = map_only(cls, cls.settle, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        if kwargs or any(isinstance(one, list | tuple) for one in args):
+            args, kwargs = map_only(cls, cls.settle, (args, kwargs or {}))
+        return func(*map(_real, args), **kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]

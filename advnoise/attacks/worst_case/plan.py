@@ -37,8 +37,8 @@ RIVALS = 9
 REMEDIES = ("scale-free", "reversed", "smallest", "random search")
 """Aims that seldom find anything unless gradients are masked. One that does takes every image."""
 
-ALL, _MANY, _SAMPLE, _NONE = Reach(0, 1), Reach(0.4, 0.2), Reach(2, 0.1), Reach(2, 0)
-_NEAR, _NEARER, _NEAREST = Reach(0.7, 0.05), Reach(0.85, 0), Reach(0.93, 0)
+ALL, _MANY, _SAMPLE, _NONE = Reach(0, 1), Reach(0.55, 0.2), Reach(2, 0.1), Reach(2, 0)
+_NEAR, _NEARER, _NEAREST = Reach(0.78, 0.03), Reach(0.9, 0), Reach(0.94, 0)
 
 ROUNDS: tuple[tuple[Gradients | RandomSearch, ...], ...] = (
     (
@@ -56,7 +56,7 @@ ROUNDS: tuple[tuple[Gradients | RandomSearch, ...], ...] = (
     (
         Gradients(_NEAR, "any class", 40, smoothing=1),
         Gradients(_NEAR, "rivals", 40, runs=4, smoothing=0.15),
-        Gradients(_NEAR, "scale-free", 50, runs=2),
+        Gradients(_NEAR, "scale-free", 40, runs=2),
         Gradients(_NEAR, "reversed", 20),
         Gradients(_NONE, "scale-free", 100, runs=RIVALS),
         Gradients(_NONE, "smallest", 100, runs=RIVALS),
@@ -66,7 +66,7 @@ ROUNDS: tuple[tuple[Gradients | RandomSearch, ...], ...] = (
     (
         Gradients(_NEARER, "rivals", 80, runs=4, smoothing=0.5),
         Gradients(_NEARER, "rivals", 50, runs=8, smoothing=0.1),
-        Gradients(_NEARER, "smallest", 60, runs=2),
+        Gradients(_NEARER, "smallest", 50),
         Gradients(_NEARER, "refining", 50, runs=4, smoothing=0.1),
         RandomSearch(_NEARER, 1, 0, 1),
     ),
