@@ -108,6 +108,7 @@ class Readout:
 
     @classmethod
     def _of_logits(cls, rows: Tensor) -> "Readout":
+        rows = rows.unique(dim=0)  # copies of one image repeat every logit, masked or not
         floor = rows.min()
         low, depth = rows == floor, rows.amax(1, keepdim=True) - rows
         if not (floor < _MASKED_BELOW and low.any(1).all() and (low.sum() > 1 or floor.isinf())):

@@ -8,48 +8,36 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from advnoise.attacks.worst_case.runs import run_gradients, run_random_search, spaced
+from advnoise.attacks.worst_case.runs import RandomWalk, flat_gradients, run_gradients
 from advnoise.backends.network import NoGradientError
 from advnoise.engine.search import Search
-from advnoise.threat.losses import log_odds
+from advnoise.threat.losses import Loss, log_odds, margin
 from advnoise.threat.norms import pick
 
 # AutoAttack averages 20 draws too. The rest is ours.
 _DRAWS, _FEW_DRAWS = 20, 4
 _STEPS, _SMOOTHING = 30, 0.3
 # Random search runs in parts, because a lucky score would otherwise stand for the rest of a run.
-_QUERIES, _MARKS = 5000, (0, 0.03, 0.1, 0.2, 0.4, 0.7, 1)
+_MARKS = (0, 0.03, 0.1, 0.2, 0.4, 0.7, 1)
 _KEEPING_UP = 0.7  # it goes on where it has gained this share of what the gradients have
 
 
 def run_randomised(search: Search, effort: float) -> Tensor:
     """Give for each image the point that met the goal most often, in fresh draws."""
-    contest, goal = _Contest(search), search.goal
+    contest, walk = _Contest(search), RandomWalk(search, effort)
+    clean, flat = contest.margin, flat_gradients(search)
 
-    def gradients(loss: str, width: float | None, draws: int, branch: Search, _: object) -> Tensor:
-        objective = branch.goal.margin if loss == "margin" else branch.goal.by_rows(log_odds)
-        return run_gradients(branch, objective, effort * _STEPS, width, draws=draws)
+    def gradients(loss: Loss, width: float | None, draws: int, branch: Search, _: object) -> Tensor:
+        return run_gradients(branch, branch.goal.by_rows(loss), effort * _STEPS, width, draws=draws)
 
-    clean = contest.margin.clone()
     with suppress(NoGradientError):
-        search.gradient(search.threat.origin, goal.objective("ce"))
-    flat = search.gradients.largest == 0
-    with suppress(NoGradientError):
-        contest.enter(partial(gradients, "ce", _SMOOTHING, _FEW_DRAWS))
-        contest.enter(partial(gradients, "margin", _SMOOTHING, _DRAWS))
-        contest.enter(partial(gradients, "ce", None, _DRAWS), ~flat)
-    by_gradient, searched = contest.margin - clean, search.threat.origin.clone()
-
-    def at_random(first: float, last: float, branch: Search, rows: Tensor | slice) -> Tensor:
-        progress = spaced(first, last, effort * _QUERIES * (last - first))
-        start = searched[rows].clone() if first else None
-        searched[rows] = points = run_random_search(branch, progress, start)
-        return points
-
-    wanted = torch.ones_like(flat)
+        contest.enter(partial(gradients, log_odds, _SMOOTHING, _FEW_DRAWS))
+        contest.enter(partial(gradients, margin, _SMOOTHING, _DRAWS))
+        contest.enter(partial(gradients, log_odds, None, _DRAWS), ~flat)
+    by_gradient, wanted = contest.margin - clean, None
     for first, last in pairwise(_MARKS):
-        margin = contest.enter(partial(at_random, first, last), wanted)
-        wanted = margin - clean >= _KEEPING_UP * by_gradient.where(by_gradient > 0, -torch.inf)
+        by_search = contest.enter(partial(walk.part, first, last), wanted) - clean
+        wanted = (by_search >= _KEEPING_UP * by_gradient) | (by_gradient <= 0)
     log = search.gradients
     search.gradients = log._replace(stalled=log.stalled & False, masked=flat)
     return contest.points
@@ -71,17 +59,17 @@ class _Contest:
         search, unsure = self.search, self.rate < 1
         rows = search.open_rows(unsure if wanted is None else unsure & wanted)
         points, rate = self.points.clone(), torch.zeros_like(self.rate)
-        margin = torch.full_like(self.margin, -torch.inf)
+        mean = torch.full_like(self.margin, -torch.inf)
         if rows is None or len(rows):
             branch = search.branch(rows, stop_early=False)
             index = slice(None) if rows is None else rows
             points[index] = branch.threat.project(attempt(branch, index))
-            rate[index], margin[index] = _score(branch, points[index])
+            rate[index], mean[index] = _score(branch, points[index])
             search.gradients = search.gradients.merge(branch.gradients, rows)
-        better = torch.where(rate == self.rate, margin > self.margin, rate > self.rate)
+        better = torch.where(rate == self.rate, mean > self.margin, rate > self.rate)
         self.points = pick(better, points, self.points)
-        self.rate, self.margin = rate.where(better, self.rate), margin.where(better, self.margin)
-        return margin
+        self.rate, self.margin = rate.where(better, self.rate), mean.where(better, self.margin)
+        return mean
 
 
 def _score(search: Search, points: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -19,7 +20,7 @@ from advnoise.attacks.worst_case.plan import (
     RandomSearch,
     Reach,
 )
-from advnoise.attacks.worst_case.runs import run_gradients, run_random_search, run_smallest, spaced
+from advnoise.attacks.worst_case.runs import RandomWalk, flat_gradients, run_gradients, run_smallest
 from advnoise.backends.network import NoGradientError
 from advnoise.engine.search import Search
 from advnoise.threat.goal import Goal
@@ -27,7 +28,6 @@ from advnoise.threat.losses import lead, log_odds, targeted_dlr
 from advnoise.threat.objective import Objective
 
 # All of these are ours.
-_QUERIES = 5000  # in a whole run of random search
 _CANDIDATES = 36  # the rivals are those with the nearest linearised boundaries (MALT)
 _NEWS = 0.2  # a stage has found something if it breaks an image or takes this share of its margin
 _CONTENDING = 0.25  # a rival gets restarts if it came within this share of the margin of the best
@@ -45,7 +45,7 @@ class Rounds:
         self.clean_margin = search.best.merit.clamp_max(-1e-12)
         self.by_gradient = torch.zeros_like(self.clean_margin)
         self.by_search = torch.zeros_like(self.clean_margin)
-        self.searched = search.threat.origin.clone()
+        self.walk = RandomWalk(search, effort)
         self.rivals = search.goal.rivals(search.clean_logits, RIVALS)
         self.by_rival = torch.full_like(self.rivals, -1, dtype=self.clean_margin.dtype)
         self.ranked = False
@@ -55,20 +55,13 @@ class Rounds:
     def run(self) -> list[tuple[str, int]]:
         """Give each stage, with the number of images that were robust after it."""
         search, survivors = self.search, []
-        examined = ~search.best.success
-        try:
-            search.gradient(search.threat.origin, search.goal.objective("ce"))
-            differentiable = True
-        except NoGradientError:
-            differentiable = False
-        flat = search.gradients.largest == 0
-
+        examined, flat = ~search.best.success, flat_gradients(search)
         if flat[examined].all():
             self.paying.add("random search")
 
         for number, stages in enumerate(ROUNDS, 1):
             for stage in stages:
-                if differentiable or isinstance(stage, RandomSearch):
+                with suppress(NoGradientError):
                     self._run_stage(stage)
             survivors.append((f"round {number}", search.count_robust()))
 
@@ -99,9 +92,8 @@ class Rounds:
         order = before.argsort(descending=True, stable=True)
         order = order[standing[order]]
         near = int((before[order] >= reach.nearness).sum())
-        count = max(
-            near, math.ceil(reach.least * len(order)), _SMALLEST_SAMPLE if reach.least else 0
-        )
+        sample = max(math.ceil(reach.least * len(order)), _SMALLEST_SAMPLE) if reach.least else 0
+        count = max(near, sample)
         while count and len(order):
             block, order = order[:count], order[count:]
             stage(torch.zeros_like(standing).index_fill_(0, block, True))
@@ -158,15 +150,7 @@ class Rounds:
         self.by_rival.fill_(-1)
 
     def _search_at_random(self, stage: RandomSearch, wanted: Tensor) -> None:
-        progress = spaced(
-            stage.first, stage.last, self.effort * _QUERIES * (stage.last - stage.first)
-        )
-
-        def attempt(branch: Search, rows: Tensor | slice) -> Tensor:
-            start = self.searched[rows].clone() if stage.first else None
-            self.searched[rows] = points = run_random_search(branch, progress, start)
-            return points
-
+        attempt = partial(self.walk.part, stage.first, stage.last)
         wanted = wanted & (self.by_search >= stage.keeping_up * self.by_gradient)
         gains = self._nearness(self.search.delegate(attempt, wanted))
         self.by_search = self.by_search.maximum(gains)

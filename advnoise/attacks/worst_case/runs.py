@@ -1,6 +1,7 @@
 """The kinds of run that WorstCase is made of, each by the best method for the threat's norm."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -13,12 +14,14 @@ from advnoise.attacks.gradient.apgd import run_apgd
 from advnoise.attacks.minimal.fab import run_fab
 from advnoise.attacks.minimal.fmn import FMN
 from advnoise.attacks.minimal.sigma_zero import run_sigma_zero
+from advnoise.backends.network import NoGradientError
 from advnoise.engine.search import Search
 from advnoise.threat.norms import NORMS, channels
 from advnoise.threat.objective import Objective
 
 # Ours. A sparse change must first find its pixels, which takes this many times as many steps.
 _LENGTH_BY_ORDER: dict[float, float] = {1: 2.5, 0: 6}
+_QUERIES = 5000  # in a whole run of random search, as in AutoAttack
 
 
 def run_gradients(
@@ -50,8 +53,28 @@ def run_smallest(search: Search, rival: Tensor, steps: float) -> Tensor:
     return threat.project(run_fab(search, rival, math.ceil(steps)))
 
 
-def run_random_search(search: Search, progress: list[float], start: Tensor | None) -> Tensor:
-    """Square or Sparse-RS, with one query at each of these shares of the way through a run."""
+def flat_gradients(search: Search) -> Tensor:
+    """Whether each open image's true gradient is zero or missing, at a random point."""
+    with suppress(NoGradientError):
+        search.gradient(search.threat.project(search.threat.sample()), search.goal.objective("ce"))
+    return search.gradients.largest == 0
+
+
+class RandomWalk:
+    """Random search on one batch, in parts that each go on from where the last ended."""
+
+    def __init__(self, search: Search, effort: float) -> None:
+        self._points, self._queries = search.threat.origin.clone(), effort * _QUERIES
+
+    def part(self, first: float, last: float, branch: Search, rows: Tensor | slice) -> Tensor:
+        """From one share of a whole run to another."""
+        progress = torch.linspace(first, last, math.ceil(self._queries * (last - first))).tolist()
+        start = self._points[rows].clone() if first else None
+        self._points[rows] = points = _search_at_random(branch, progress, start)
+        return points
+
+
+def _search_at_random(search: Search, progress: list[float], start: Tensor | None) -> Tensor:
     threat = search.threat
     if threat.norm.order > 1:
         return run_square(search, [*map(area_at, progress)], start)
@@ -63,8 +86,4 @@ def run_random_search(search: Search, progress: list[float], start: Tensor | Non
     pixels = threat.eps // (channels(threat.origin) * threat.space.width)
     sparse = search.branch(None, stop_early=search.stopping and pixels > 0)
     sparse.threat = replace(threat, norm=NORMS["l0"], eps=max(pixels, 1))
-    return threat.project(run_random_search(sparse, progress, start))
-
-
-def spaced(first: float, last: float, count: float) -> list[float]:
-    return torch.linspace(first, last, math.ceil(count)).tolist()
+    return threat.project(_search_at_random(sparse, progress, start))
