@@ -43,8 +43,7 @@ class EmulatedBfloat16(TorchDispatchMode):
 
 def compare(name, model, images, labels, attack, direct=False):
     routes = {
-        "plain": {"fuse": False},
-        "fused": {"precision": None},
+        "float32": {"precision": None},
         "bfloat16": {"precision": torch.bfloat16},
     }
     row = {"": name, "images": len(images)}

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from advnoise.backends import capture, graphs, kernels, planning
+from advnoise.backends import backend, capture, graphs, kernels, planning
 
 aten = torch.ops.aten
 REFUSED = {
@@ -81,6 +81,7 @@ class Twin:
 def force_fusing(monkeypatch):
     monkeypatch.setattr(planning, "IMAGES_THAT_REPAY", 0)
     monkeypatch.setattr(planning, "VALUES_THAT_REPAY", 0)
+    monkeypatch.setattr(backend, "_LIGHT_GRADIENTS", 0)
 
 
 def force_bfloat16(monkeypatch):

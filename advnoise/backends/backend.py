@@ -28,6 +28,7 @@ _LARGEST_PASS_VALUES = 128 * 3 * 224 * 224
 # Fusing saves memory traffic. A network so light that the cache holds this many images has too
 # little in a forward pass: on two small convolutions, the model's own code is up to twice as fast.
 _LIGHT_CHUNK = 256
+_LIGHT_GRADIENTS = 64  # up to this batch size, that holds for its gradients too
 
 
 def standard_size(count: int) -> int:
@@ -149,7 +150,7 @@ class Backend(Router):
         while start < len(images):
             route = wanted if isinstance(wanted, Route) else self._route(wanted)
             size = self._chunk_size(route, images, len(images) - start) if by_rows else len(images)
-            if objective is None and self._is_light(route, images):
+            if (objective is None or size <= _LIGHT_GRADIENTS) and self._is_light(route, images):
                 route = self._plain
             chunk = images, objective, skip
             try:
@@ -177,7 +178,7 @@ class Backend(Router):
         return parts[0] if len(parts) == 1 else Probe(*map(torch.cat, zip(*parts, strict=True)))
 
     def _is_light(self, route: Route, images: Tensor) -> bool:
-        """Whether a forward pass is better off without the route."""
+        """Whether the network has too little for the route to gain on."""
         eager = route is not self._plain and images.is_cpu and not self.graphs
         return eager and route.chunk_size(images) >= _LIGHT_CHUNK and not self._has_norms
 

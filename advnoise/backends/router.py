@@ -80,8 +80,7 @@ class Router:
     def resolves(self, threat: Threat) -> bool:
         """Whether reduced precision is there, and is fine enough for a change of this size."""
         change = threat.norm.per_value(threat.eps, threat.origin.shape[1:].numel())
-        width = threat.space.width if math.isfinite(threat.space.width) else 1
-        fine = change < _FINEST_ROUGH_CHANGE * width
+        fine = change < _FINEST_ROUGH_CHANGE * threat.space.span
         return self.rough is not None and not (fine and self._options.precision == "auto")
 
     def route_name(self, rough: bool) -> tuple[str, bool, float | None]:

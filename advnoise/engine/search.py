@@ -222,6 +222,10 @@ class Search:
             margin[index] = branch.best.merit.to(margin.dtype)
         return margin
 
+    def outcome(self, points: Tensor) -> Tensor:
+        """A run's answer or, if the tracker has seen all its points, the best of those."""
+        return self.best.points if self.stopping else points
+
     def holds(self, points: Tensor) -> bool:
         """Whether these are the tracker's own best points, which have been judged already."""
         return self.tracker.best is not None and points is self.tracker.best.points

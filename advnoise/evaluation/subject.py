@@ -1,6 +1,9 @@
 """What a report is about, as far as is needed to tell whether two may be added."""
 
 import marshal
+import uuid
+import weakref
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import partial
 from types import FunctionType
@@ -11,11 +14,12 @@ from torch import Tensor
 
 from advnoise._helpers.torch_private import holds_data
 from advnoise.attacks.base import Attack
-from advnoise.models.function import Model, as_module
+from advnoise.models.function import Function, Model, as_module
 from advnoise.threat.goal import Target, is_per_image
 from advnoise.threat.pixels import digest
 
 _SAMPLED_WEIGHTS = 256  # of each tensor, which tells checkpoints apart in a millisecond
+_tokens: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 class Subject(NamedTuple):
@@ -35,11 +39,20 @@ class Subject(NamedTuple):
         dense = (one.detach().flatten() for one in tensors if _is_plain(one))
         held = (value for module in model.modules() for value in vars(module).values())
         code = [_described(value) for value in held if isinstance(value, FunctionType | float)]
+        code += [_token(model.function)] if isinstance(model, Function) else []
         layers = torch.frombuffer(bytearray(f"{model}{code}".encode()), dtype=torch.uint8)
         weights = digest(layers, *(one[:: len(one) // _SAMPLED_WEIGHTS + 1] for one in dense))
         if attack is None:
             return cls(weights, None)
         return cls(weights, (_described(attack), _setting("target", target)))
+
+
+def _token(function: Any) -> str:
+    """What lies behind a function cannot be seen, so it counts as the same model only as itself."""
+    token = uuid.uuid4().hex
+    with suppress(TypeError):  # it takes no weak reference
+        return _tokens.setdefault(function, token)
+    return token
 
 
 def _is_plain(tensor: Any) -> bool:

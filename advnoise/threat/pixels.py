@@ -45,6 +45,11 @@ class PixelSpace:
     def width(self) -> float:
         return self.bounds[1] - self.bounds[0]
 
+    @property
+    def span(self) -> float:
+        """The width or, where that is infinite, one: what step sizes are shares of."""
+        return self.width if math.isfinite(self.width) else 1
+
     def check_finite(self, user: str) -> None:
         if not math.isfinite(self.width):
             raise ValueError(f"{user} needs finite bounds, not bounds={self.bounds}.")

@@ -182,7 +182,7 @@ class Ascent:
         side = self._tile_side(shortest) if recipe.tile == "auto" else recipe.tile
         side = None if side is None or image.ndim < 4 or recipe.limits else min(side, shortest)
         flat_noise = self.norm.per_value(recipe.radius, image.numel())
-        width = recipe.space.width if math.isfinite(recipe.space.width) else 1
+        width = recipe.space.span
         algorithm = AscentSteps(
             pattern=Pattern(image.shape, side, self.norm, recipe.radius),
             adam=Adam((*recipe.betas,), _ADAM_EPSILON / width, self.norm.order == math.inf),

@@ -99,3 +99,12 @@ def test_the_passes_of_a_users_function_are_not_guessed(problem):
 def test_a_length_that_cannot_hold_is_refused(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_reports_of_two_functions_with_the_same_code_do_not_add(problem):
+    model, images, labels = problem
+    first, second = (lambda batch, net=net: net(batch) for net in (model, model[:]))
+    reports = [advnoise.evaluate(one, [(images, labels)]) for one in (first, first, second)]
+    assert (reports[0] + reports[1]).count == 24
+    with pytest.raises(ValueError, match="model"):
+        reports[0] + reports[2]

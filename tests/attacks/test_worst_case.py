@@ -120,9 +120,7 @@ def test_a_randomised_model_without_gradients_is_broken(before, shape):
     labels = model(images).argmax(1)
     eps = 1.3 * linf_distances(model, images, labels).max().item()
     attack = advnoise.WorstCase(eps=eps, effort=0.1)
-    report = advnoise.evaluate(
-        Wrapped(model, before), [(images, labels)], attack, topk=1
-    )
+    report = advnoise.evaluate(Wrapped(model, before), [(images, labels)], attack, topk=1)
     assert report.robust_accuracy[1].hits == 0 and "StraightThrough" in str(report)
 
 

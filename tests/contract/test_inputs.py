@@ -287,7 +287,7 @@ WALKS = [
 def test_an_empty_loader_is_an_error(walk, problem):
     model, images, _ = problem
     for loader in ([], iter(()), loader_of(images[:0])):
-        with pytest.raises(ValueError, match=r"no images|with a length"):
+        with pytest.raises(ValueError, match=r"no images|a length"):
             walk(model, loader)
 
 

@@ -125,7 +125,7 @@ class OnePixel(BlackBoxAttack):
             fittest = genes.take_along_dim(fitness.argmax(1).view(-1, 1, 1, 1), 1)[:, 0]
             points = _paint(search.threat, fittest)
             search.logits(points)
-        return search.best.points if search.stopping else points
+        return search.outcome(points)
 
     def _breed(self, genes: Tensor) -> Tensor:
         """Each child is a + (b - c) / 2, for three different members."""

@@ -64,7 +64,7 @@ class SparseRS(BlackBoxAttack):
         steps = self.search_queries(self.steps or _STEPS)
         alpha = self.alpha or (_ALPHA if search.goal.target is None else _TARGETED_ALPHA)
         points = run_sparse_rs(search, [share_at(step / steps, alpha) for step in range(1, steps)])
-        return search.best.points if search.stopping else points  # the tracker has seen them all
+        return search.outcome(points)
 
 
 def share_at(progress: float, alpha: float = _ALPHA) -> float:

@@ -63,7 +63,7 @@ class Square(BlackBoxAttack):
         steps = self.search_queries(self.steps or _STEPS)
         areas = [area_at(step / steps, self.area) for step in range(1, steps)]
         points = run_square(search, areas)
-        return search.best.points if search.stopping else points  # the tracker has seen them all
+        return search.outcome(points)
 
 
 def area_at(progress: float, first: float = 0.8) -> float:

@@ -30,7 +30,7 @@ def run_annealed(
     algorithm, threat = AnnealedSteps(steps, start is not None), search.threat
     state = algorithm.init(threat.project(threat.sample()) if start is None else start)
     points = run(search, algorithm, state, objective, draws=draws)
-    return search.best.points if search.stopping else points  # the tracker has seen them all
+    return search.outcome(points)
 
 
 class AnnealedState(NamedTuple):

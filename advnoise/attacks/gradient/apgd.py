@@ -98,7 +98,7 @@ def run_apgd(
         start = _random_start(threat, published) if start is None else start
         state = algorithm.init(threat, start)
         points = run(search, algorithm, state, objective, draws=draws, exact=exact)
-    return search.best.points if search.stopping else points  # the tracker has seen them all
+    return search.outcome(points)
 
 
 def run_apgd_t(
