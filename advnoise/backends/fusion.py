@@ -140,7 +140,9 @@ class Fusion(TorchFunctionMode):
         share = min(
             _TYPICAL_OUTPUT / max(fmean(self._outputs or [0]), 1), _LARGEST_OUTPUT / largest
         )
-        self._chunk_sizes[images.shape[1:]] = _power_of_two(self._room * share * len(images))
+        size = _power_of_two(self._room * share * len(images))
+        if size != 2 * self.chunk_size(images):  # which would not repay new packing and a new check
+            self._chunk_sizes[images.shape[1:]] = size
         return output
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
