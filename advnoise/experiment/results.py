@@ -7,6 +7,7 @@ from typing import Any
 from advnoise import transfer
 from advnoise.experiment.published import published_error
 from advnoise.tables import Table, Tabular, percent
+from advnoise.transfer.matrices import CONTROL
 from advnoise.universal.fitting import Epoch
 
 
@@ -51,7 +52,7 @@ class Study(Tabular):
         attacked = [[f"top-{k}", *(cell(name, name, [k]) for name in names)] for k in ks]
         crossed = [[source, *(cell(source, name, ks) for name in names)] for source in names]
         control = (map(percent, report.error.values()) for report in self.matrix.control.values())
-        crossed.append([transfer.CONTROL, *map(" / ".join, control)])
+        crossed.append([CONTROL, *map(" / ".join, control)])
         ratings = " / ".join(f"top-{k}" for k in ks)
         return [
             Table(f"Table 1. Clean error in % on {first.count} images", ["", *names], clean),

@@ -1,0 +1,241 @@
+"""The errors of every network on the changes made for each."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from advnoise._helpers.settings import with_settings
+from advnoise._helpers.state import entry_point
+from advnoise.attacks.base import AnyAttack, as_attack
+from advnoise.backends.backend import Backend
+from advnoise.data.loaders import Batch, Loader
+from advnoise.data.ranks import Distributed, Ranks
+from advnoise.engine.diagnostics import warn
+from advnoise.evaluation.baseline import Baseline
+from advnoise.evaluation.report import UNLABELLED, Report
+from advnoise.evaluation.subject import Subject
+from advnoise.evaluation.walking import tally
+from advnoise.tables import Table, Tabular, percent
+from advnoise.threat.goal import Target
+from advnoise.threat.noise import apply_noise
+from advnoise.threat.norms import magnitude, pick, random_signs
+from advnoise.threat.pixels import Bounds, Normalization, PixelSpace
+from advnoise.universal.base import Universal
+
+CONTROL = "(random noise)"
+
+
+@dataclass(frozen=True, repr=False)
+class Matrix(Tabular):
+    """Errors of each target network (columns) on the changes made for each source (rows).
+
+    Example:
+        >>> models = {"a": model, "b": model}
+        >>> table = advnoise.transfer.matrix(models, loader, advnoise.FGSM(eps=0.1))
+        >>> table.sources, table.error[1].shape, table.reports["a"]["b"].count
+        (['a', 'b'], (2, 2), 16)
+    """
+
+    reports: dict[str, dict[str, Report]]
+    """The full report for each source, then target."""
+    control: dict[str, Report]
+    """Each target's report under the largest change of any source, with its signs made random."""
+    noises: dict[str, Tensor]
+    """The universal noise of each source, if the attack had one."""
+
+    @property
+    def sources(self) -> list[str]:
+        return list(self.reports)
+
+    @property
+    def targets(self) -> list[str]:
+        return list(self.control)
+
+    @property
+    def error(self) -> dict[int, NDArray[np.float64]]:
+        """Top-k error by k, shape (sources, targets)."""
+        rows = [self._row(reports, "error") for reports in self.reports.values()]
+        return {k: np.stack([row[k] for row in rows]) for k in rows[0]}
+
+    @property
+    def clean_error(self) -> dict[int, NDArray[np.float64]]:
+        """Top-k error on the clean images, shape (targets,)."""
+        return self._row(self.control, "clean_error")
+
+    @property
+    def control_error(self) -> dict[int, NDArray[np.float64]]:
+        """Top-k error under random noise of the same size, shape (targets,)."""
+        return self._row(self.control, "error")
+
+    @property
+    def fooling_rate(self) -> NDArray[np.float64]:
+        """The share of predictions that changed, shape (sources, targets)."""
+        return np.array([[r.fooling_rate for r in row.values()] for row in self.reports.values()])
+
+    @property
+    def target_rate(self) -> NDArray[np.float64] | None:
+        """The share predicted as the attack's target, if it had one, shape (sources, targets)."""
+        rates = [[report.target_rate for report in row.values()] for row in self.reports.values()]
+        return None if rates[0][0] is None else np.array(rates)
+
+    @property
+    def notes(self) -> list[str]:
+        return self.warnings + ([] if self.control[self.targets[0]].labelled else [UNLABELLED])
+
+    def records(self) -> list[dict[str, Any]]:
+        return [
+            {"source": source, "target": target} | record
+            for source, row in (self.reports | {CONTROL: self.control}).items()
+            for target, report in row.items()
+            for record in report.records()
+        ]
+
+    def tables(self) -> list[Table]:
+        def line(name: str, reports: Mapping[str, Report], rating: str) -> list[str]:
+            cells = (map(percent, getattr(report, rating).values()) for report in reports.values())
+            return [str(name), *(" / ".join(cell) for cell in cells)]
+
+        first = self.control[self.targets[0]]
+        rows = [line(name, row, "error") for name, row in self.reports.items()]
+        rows.append(line(CONTROL, self.control, "error"))
+        if first.labelled:
+            rows.append(line("(clean)", self.control, "clean_error"))
+        ratings = " / ".join(f"top-{k}" for k in first.wrong)
+        title = f"Error in % ({ratings}) on {first.count} images"
+        columns = ["source \\ target", *map(str, self.targets)]
+        tables = [Table(title, columns, rows)]
+        if (hits := self.target_rate) is not None:
+            rows = [
+                [str(name), *map(percent, row)]
+                for name, row in zip(self.sources, hits, strict=True)
+            ]
+            tables.append(Table("Predicted as the target, in %", columns, rows))
+        return tables
+
+    @property
+    def warnings(self) -> list[str]:
+        rows = [*self.reports.values(), self.control]
+        found = (
+            f"{name}: {note}" for row in rows for name, r in row.items() for note in r.warnings
+        )
+        notes = list(dict.fromkeys(found))  # a source's own may go on with advice
+        return [note for note in notes if sum(one.startswith(note) for one in notes) == 1]
+
+    @staticmethod
+    def _row(reports: Mapping[str, Report], rating: str) -> dict[int, NDArray[np.float64]]:
+        cells = [getattr(report, rating) for report in reports.values()]
+        return {k: np.array([cell[k] for cell in cells]) for k in cells[0]}
+
+
+@entry_point
+def matrix(
+    models: Mapping[str, nn.Module],
+    loader: Loader,
+    attack: AnyAttack | Universal | Tensor | Mapping[str, Tensor],
+    *,
+    fit_loader: Loader | None = None,
+    sources: Sequence[str] | None = None,
+    topk: int | Sequence[int] | None = None,
+    target: Target | None = None,
+    bounds: Bounds | None = None,
+    normalization: Normalization | None = None,
+    seed: int | None = None,
+    progress: bool | None = None,
+    distributed: Distributed = True,
+) -> Matrix:
+    """Attack each source network once, without stopping early, and score every network.
+
+    Args:
+        models: The networks by name. All take the same images: give each its own mean, std and
+            size with :class:`~advnoise.models.Preprocessed`, as ``models.load`` does.
+        loader: The images to score.
+        attack: A per-image attack; a :class:`~advnoise.UniversalNoise` to fit on each source; or
+            ready-made noises, as one tensor or a dict by name.
+        fit_loader: The images to fit a universal noise on. Keep them apart from ``loader``'s.
+        sources: The names of the networks to attack. By default, all.
+        topk, target, bounds, normalization, seed, progress, distributed: As for
+            :func:`~advnoise.evaluate`.
+
+    Example:
+        >>> fit = advnoise.UniversalNoise(budget=16)
+        >>> table = advnoise.transfer.matrix({"net": model}, loader, fit, fit_loader=loader)
+        >>> table.noises["net"].shape
+        torch.Size([3, 32, 32])
+    """
+    if not isinstance(models, Mapping) or not models:
+        raise ValueError("models must be a dict from names to networks, with at least one.")
+    names = list(models if sources is None else sources)
+    if not names or not set(names) <= set(models):
+        raise ValueError(f"sources must be among {list(models)}, not {names}.")
+    if (fit_loader is None) == isinstance(attack, Universal):
+        raise ValueError(
+            "Pass fit_loader= with a universal noise that is to be fitted, and only then."
+        )
+
+    settings = {"target": target, "bounds": bounds, "normalization": normalization, "seed": seed}
+    space, per_image, noises = PixelSpace(bounds or (0, 1), normalization), None, {}
+    if isinstance(attack, Universal):
+        fitter = with_settings(attack, **settings)
+        space, target, seed = fitter.space, fitter.target, fitter.seed
+        for name in names:
+            noises[name] = fitter.fit(
+                models[name], fit_loader, progress=progress, distributed=distributed
+            )
+    elif isinstance(attack, Tensor | Mapping):
+        noises = {"noise": attack} if isinstance(attack, Tensor) else dict(attack)
+        if not noises:
+            raise ValueError("The dict of noises is empty.")
+    else:
+        per_image = as_attack(attack, **settings)
+        space, seed = per_image.space, per_image.seed
+
+    def rate(batch: Batch) -> dict[tuple[str | None, str], Report]:
+        clean = {name: Baseline(one, batch, space, topk) for name, one in backends.items()}
+        if len({baseline.logits.shape[1] for baseline in clean.values()}) > 1:
+            counts = {name: baseline.logits.shape[1] for name, baseline in clean.items()}
+            raise ValueError(f"The networks must share their classes, but they have {counts}.")
+        origin = space.points(batch.images)
+        largest = torch.zeros_like(origin)
+        reports: dict[tuple[str | None, str], Report] = {}
+        for source in noises or names:
+            if per_image is None:
+                images = apply_noise(batch.images, noises[source], **vars(space))
+                aim, search = next(iter(clean.values())).target(target), None
+            else:
+                search = clean[source].search(per_image, stop_early=False)
+                images, aim = search.threat.images(per_image.answer(search)), search.goal.target
+            reports |= {(source, name): one.rate_images(images, aim) for name, one in clean.items()}
+            if search is not None and per_image is not None:
+                reports[source, source] = reports[source, source].of_attack(per_image, search)
+            change = space.points(images).to(origin.device) - origin
+            largest = pick(magnitude(change, 2) > magnitude(largest, 2), change, largest)
+
+        scrambled = (origin + largest * random_signs(origin, *origin.shape)).clamp(*space.bounds)
+        control = space.images(scrambled, origin, batch.images)
+        return reports | {(None, name): one.rate_images(control) for name, one in clean.items()}
+
+    with ExitStack() as stack:
+        backends = {name: stack.enter_context(Backend.borrow(m)) for name, m in models.items()}
+        ranks = Ranks.of(distributed)
+        cells = tally(
+            ranks.share(loader), partial(map, rate), list(backends.values()), seed, progress, ranks
+        )
+    # Each cell is of another source or target, so no two add up.
+    for (source, name), report in cells.items():
+        change = noises.get(source or "", per_image)
+        subject = Subject.of(models[name], change)
+        cells[source, name] = replace(
+            report, subject=subject._replace(attack=(source, subject.attack))
+        )
+    rows = {source: {name: cells[source, name] for name in models} for source in noises or names}
+    table = Matrix(rows, {name: cells[None, name] for name in models}, noises)
+    for note in table.warnings:
+        warn(note)
+    return table
