@@ -34,8 +34,7 @@ def towards_each(
     # The likeliest rival breaks most of what will break, and the others would run on for nothing.
     alone = search.stopping and criterion.enough != 0 and wanted is None
     while column < rivals.shape[1] and not search.done:
-        rows = search.open_rows(wanted)
-        rows = torch.arange(len(search), device=origin.device) if rows is None else rows
+        rows = search.open_indices(wanted)
         if not len(rows):
             break
         width, alone = 1 if alone else _runs_at_once(search, len(rows)), False

@@ -96,6 +96,11 @@ class Search:
         rows = wanted.nonzero()[:, 0]
         return None if len(rows) == len(self) else rows
 
+    def open_indices(self, wanted: Tensor | None = None) -> Tensor:
+        """:meth:`open_rows`, as indices even if that is all of them."""
+        rows = self.open_rows(wanted)
+        return torch.arange(len(self), device=self.threat.origin.device) if rows is None else rows
+
     def logits(self, points: Tensor) -> Tensor:
         """The model's logits. Decided images get those of their best point."""
         rows = self.open_rows()

@@ -7,6 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from advnoise._helpers.sorting import ascending, ascending_order
+
 NormName = Literal["linf", "l2", "l1", "l0"]
 
 _WHOLE_ROUNDING = 1e-6  # ours: a share of eps, such as 3 / 7 * 7, may fall short of a whole number
@@ -139,14 +141,14 @@ class L1(Norm):
     ) -> Tensor:
         # Spend the step on the steepest pixels in turn, each as far as its bound allows.
         room = torch.where(gradient > 0, bounds[1] - points, points - bounds[0]).clamp_max(size)
-        order = gradient.flatten(1).abs().argsort(descending=True)
+        order = ascending_order(gradient.flatten(1).abs()).flip(1)
         ranked = room.flatten(1).gather(1, order)
         earlier = ranked.scatter(1, order, ranked.cumsum(1) - ranked).view(gradient.shape)
         return gradient.sign() * torch.minimum(room, (size - earlier).clamp_min(0))
 
     def project(self, change: Tensor, radius: float | Tensor) -> Tensor:
         # Duchi et al. (2008): shrink all magnitudes by the threshold that leaves `radius` in all.
-        ranked = change.flatten(1).abs().sort(descending=True).values
+        ranked = ascending(change.flatten(1).abs()).flip(1)
         counts = torch.arange(1, ranked.shape[1] + 1, device=change.device)
         limit = radius.view(-1, 1) if isinstance(radius, Tensor) else radius
         threshold = ((ranked.cumsum(1) - limit) / counts).amax(1).clamp_min(0)

@@ -14,12 +14,6 @@ from advnoise.threat.threat import Threat
 _CPU_VALUES, _GPU_VALUES, _MOST_ROWS = 1 << 19, 1 << 22, 4096
 
 
-def open_rows(search: Search, wanted: Tensor | None = None) -> Tensor:
-    """:meth:`Search.open_rows`, as indices even if that is all of them."""
-    rows = search.open_rows(wanted)
-    return torch.arange(len(search), device=search.threat.origin.device) if rows is None else rows
-
-
 def score_candidates(
     search: Search,
     rows: Tensor,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from advnoise._helpers.settings import check_count
-from advnoise.attacks.black_box.candidates import open_rows, score_candidates
+from advnoise.attacks.black_box.candidates import score_candidates
 from advnoise.attacks.black_box.labels_only import LabelAttack
 from advnoise.attacks.black_box.planes import LowFrequencies
 from advnoise.attacks.black_box.starts import find_starts
@@ -77,7 +77,7 @@ class CGBA(LabelAttack):
     def approach(self, search: Search, queries: int, batch: Search) -> None:
         threat = search.threat
         queries -= find_starts(search, batch, self.starts, math.ceil(queries / 2))
-        if not (queries and len(open_rows(search, search.best.success))):
+        if not (queries and len(search.open_indices(search.best.success))):
             return
         first = Bisection(min(_FIRST_STEPS, queries))
         start = first.init(threat, search.best.points, threat.origin.new_zeros(len(search)))
@@ -86,7 +86,7 @@ class CGBA(LabelAttack):
         steps = Arc(_ARC_STEPS) if search.goal.target is None else Chord(_CHORD_STEPS)
         probed = 0
         for count in _probes_by_round(queries - first.steps, self.probes, steps.steps):
-            rows = open_rows(search, search.best.success)
+            rows = search.open_indices(search.best.success)
             if not len(rows):
                 break
             share = min(max(math.sqrt(probed / threat.origin[0].numel()), _FIRST_FREQUENCIES), 1)

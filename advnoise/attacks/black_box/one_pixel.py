@@ -8,7 +8,7 @@ from torch import Tensor
 
 from advnoise._helpers.settings import check_count
 from advnoise.attacks.black_box.base import BlackBoxAttack
-from advnoise.attacks.black_box.candidates import open_rows, score_candidates
+from advnoise.attacks.black_box.candidates import score_candidates
 from advnoise.engine.search import Search
 from advnoise.threat.losses import log_odds
 from advnoise.threat.norms import NORMS, NormName
@@ -135,7 +135,7 @@ class OnePixel(BlackBoxAttack):
 
     def _score(self, search: Search, genes: Tensor) -> Tensor:
         """The fitness of every candidate of the open images."""
-        scores, rows = torch.full_like(genes[..., 0, 0], -torch.inf), open_rows(search)
+        scores, rows = torch.full_like(genes[..., 0, 0], -torch.inf), search.open_indices()
         by_member = genes[rows].transpose(0, 1)
 
         def painted(members: slice, threat: Threat) -> Tensor:
