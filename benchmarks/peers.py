@@ -140,7 +140,7 @@ def labels_only(norm, rounds, budget):
     art = _art("HopSkipJump", norm=order, max_iter=rounds, verbose=False)
 
     def art_in_float32(model, *batch):  # under NumPy 2, it sends some queries as float64
-        with model.register_forward_pre_hook(lambda _, inputs: inputs[0].float()):
+        with model[0].register_forward_pre_hook(lambda _, inputs: inputs[0].float()):
             return art(model, *batch).float()
 
     return {

@@ -134,6 +134,7 @@ def other_attacks(options):
         plain, images[2000:], labels[2000:], lambda x, y, _: F.cross_entropy(plain(x), y), epochs=2
     )
     digits, few = (plain, images[:500], labels[:500]), (plain, images[:100], labels[:100])
+    fewest = plain, images[:25], labels[:25]
     robust = trades_network(options.mnist), images[:100], labels[:100]
     return [
         attack_race("APGD-CE, L-inf 0.1", peers.apgd(0.1, 50), *digits),
@@ -143,8 +144,8 @@ def other_attacks(options):
         attack_race("Square, L-inf 0.15", peers.square(0.15, 200), *digits),
         attack_race("Square, L2 2.5", peers.square(2.5, 200, "l2"), *digits),
         attack_race("OnePixel, 5 pixels", peers.one_pixel(5, 10, 90), *few),
-        attack_race("RayS", peers.labels_only("linf", 8, 1700), *few, norm="linf"),
-        attack_race("CGBA", peers.labels_only("l2", 8, 1700), *few, norm="l2"),
+        attack_race("RayS", peers.labels_only("linf", 8, 1700), *fewest, norm="linf"),
+        attack_race("CGBA", peers.labels_only("l2", 8, 1700), *fewest, norm="l2"),
         *(attack_race(f"DeepFool, {n}", peers.deepfool(n), *few, norm=n) for n in ("l2", "linf")),
         *(attack_race(f"FAB, {n}", peers.fab(n), *few, norm=n) for n in ("l2", "linf", "l1")),
         *(attack_race(f"FMN, {n}", peers.fmn(n), *few, norm=n) for n in ("l2", "linf", "l1")),
