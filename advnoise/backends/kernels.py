@@ -43,14 +43,19 @@ class Geometry(NamedTuple):
 class Convolution:
     """A frozen convolution for one image size, with the residual and activation that follow it.
 
-    16 bits would round a small step of the pixels away. So a lowered layer that reads them has
-    each weight twice: for the rounded pixel, and for what the rounding left over.
+    It computes at the precision of its weight, and rounds its output to ``dtype``.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, geometry: Geometry, image: torch.Size):
-        self._forward_weight, self.bias, self.geometry, self.image = weight, bias, geometry, image
-        self._splits = weight.shape[1] * geometry.groups > image[0]
-        self.weight = weight[:, ::2] if self._splits else weight
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        geometry: Geometry,
+        image: torch.Size,
+        dtype: torch.dtype,
+    ) -> None:
+        self.weight, self.bias, self.geometry, self.image = weight, bias, geometry, image
+        self.dtype = dtype
         self.output = output_shape(weight, geometry, image)
         self._onednn = weight.is_cpu and onednn_takes(weight.dtype)
         self._counts: Counter[int] = Counter()
@@ -59,20 +64,23 @@ class Convolution:
 
     def __call__(self, images: Tensor, residual: Tensor | None, limits: Limits | None) -> Tensor:
         dtype = self.weight.dtype
-        images = images if self._splits else images.to(dtype)
+        images = images.to(dtype)
         residual = None if residual is None else residual.to(dtype)
         return _FrozenConvolution.apply(images, residual, limits, self)  # type: ignore[no-any-return]
 
     def forward(self, images: Tensor, residual: Tensor | None, limits: Limits | None) -> Tensor:
-        images = _split(images, self.weight.dtype) if self._splits else images
         # oneDNN's weight layout depends on the batch size, so pack for the commonest one alone.
         count = len(images)
         self._counts[count] += count
         if not self._packed_count or self._counts[count] > 2 * self._counts[self._packed_count]:
             self._packed_count, self._packed = count, {}
         if kernel := self._kernel(self._pack_forward, images):
-            return kernel(images, residual, limits)
-        weight, bias, geometry = self._forward_weight, self.bias, self.geometry
+            return kernel(images, residual, limits).to(self.dtype)
+        with torch.autocast(images.device.type, enabled=False):
+            return self._unpacked(images, residual, limits).to(self.dtype)
+
+    def _unpacked(self, images: Tensor, residual: Tensor | None, limits: Limits | None) -> Tensor:
+        weight, bias, geometry = self.weight, self.bias, self.geometry
         if images.is_cuda and limits == RELU and geometry.groups == 1 and _has_cudnn(images):
             if residual is None:
                 return torch.cudnn_convolution_relu(images, weight, bias, *geometry)
@@ -83,6 +91,7 @@ class Convolution:
         return output if limits is None else output.clamp_(*limits)
 
     def backward(self, gradient: Tensor) -> Tensor:
+        gradient = gradient.to(self.weight.dtype)
         if kernel := self._kernel(self._pack_backward, gradient):
             return kernel(gradient)
         stride, padding, dilation, groups = self.geometry
@@ -102,9 +111,8 @@ class Convolution:
         return self._packed[pack.__name__]
 
     def _pack_forward(self) -> Kernel:
-        weight = self._forward_weight
-        shape = [self._packed_count, weight.shape[1] * self.geometry.groups, *self.image[1:]]
-        return onednn_convolution(weight, self.bias, self.geometry, shape)
+        shape = [self._packed_count, *self.image]
+        return onednn_convolution(self.weight, self.bias, self.geometry, shape)
 
     def _pack_backward(self) -> Kernel | None:
         """The input gradient as a forward convolution with flipped weights, or a transposed one."""
@@ -153,15 +161,6 @@ class Convolution:
             return F.pad(padded, (-left, right, -top, bottom))
 
         return backward
-
-
-def _split(images: Tensor, dtype: torch.dtype) -> Tensor:
-    """Each channel as two of a lower precision, whose sum it is."""
-    pixels = images.movedim(1, 3)
-    parts = pixels.new_empty(*pixels.shape, 2, dtype=dtype)
-    parts[..., 0] = rounded = pixels.to(dtype)
-    parts[..., 1] = pixels - rounded
-    return parts.flatten(3).movedim(3, 1)
 
 
 def _with_gaps(

@@ -72,7 +72,9 @@ class Weights:
         key = tuple(id(part) if isinstance(part, Tensor) else part for part in parts)
         if key not in self._convolutions:
             weight, bias = self._prepare(partial(_fold, layer))
-            self._convolutions[key] = Convolution(weight, bias, layer.geometry, layer.image)
+            self._convolutions[key] = Convolution(
+                weight, bias, layer.geometry, layer.image, layer.dtype
+            )
         return self._convolutions[key]
 
     def cast_all(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -107,7 +109,7 @@ def _fold(layer: Layer) -> tuple[Tensor, Tensor | None]:
     # On a CPU, only strided layers also use their weights unpacked.
     unpacked = not weight.is_cpu or layer.geometry.stride != (1, 1)
     layout = torch.channels_last if unpacked else torch.preserve_format
-    dtype = layer.dtype
-    if layer.image[0] <= MOST_COLOURS and dtype != layer.weight.dtype:
-        weight = weight.repeat_interleave(2, 1)  # see Convolution
+    # A layer that reads pixels keeps its precision. 16 bits would round a small step away, and
+    # would tilt the flat parts of the thresholds that adversarial training builds from it.
+    dtype = layer.weight.dtype if layer.image[0] <= MOST_COLOURS else layer.dtype
     return weight.to(dtype, memory_format=layout), None if bias is None else bias.to(dtype)

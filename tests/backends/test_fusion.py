@@ -17,6 +17,7 @@ from advnoise._helpers import torch_private
 from advnoise._helpers.torch_private import FUSES_RESIDUALS
 from advnoise.backends import fusion
 from advnoise.backends.backend import Backend
+from advnoise.backends.fusion import Fusion
 from advnoise.backends.kernels import Convolution
 from advnoise.threat.objective import Objective
 from tests.routes import force_fusing
@@ -221,6 +222,16 @@ def test_a_lowered_first_layer_sees_steps_that_16_bits_cannot_hold():
     edge.weight.data[:] = torch.tensor([1.0, -1.0])
     with torch.autocast("cpu"):
         assert_fusion_matches(edge, 0.75 + 1e-3 * torch.rand(2, 1, 8, 8), 0.01)
+
+
+def test_a_lowered_first_layer_keeps_a_slope_that_16_bits_would_cancel():
+    filters = nn.Conv2d(1, 2, 1, bias=False)
+    filters.weight.data[:] = torch.tensor([1.001, -1]).view(2, 1, 1, 1)
+    images = torch.rand(2, 1, 8, 8, requires_grad=True)
+    with torch.autocast("cpu"):
+        output = Fusion([filters.weight]).run(filters.requires_grad_(False), images)
+    (slope,) = torch.autograd.grad(output.sum(), images)
+    assert output.dtype == torch.bfloat16 and slope == pytest.approx(0.001, rel=0.01)
 
 
 @pytest.mark.parametrize(
