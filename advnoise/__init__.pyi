@@ -45,10 +45,12 @@ from .evaluation.evaluate import evaluate
 from .evaluation.report import Curve, Report
 from .export import attack_folder
 from .threat.noise import apply_noise
+from .threat.patch import Patch, Placement, apply_patch
 from .universal.augmentations import ResizeCropRotate
 from .universal.deepfool import DeepFoolNoise
 from .universal.fitting import Fit, FitInterrupted
 from .universal.gradient import UniversalNoise, universal_noise
+from .universal.patch import UniversalPatch, universal_patch
 
 __version__: str
 
@@ -76,6 +78,8 @@ __all__ = [
     "Momentum",
     "NoGradientError",
     "OnePixel",
+    "Patch",
+    "Placement",
     "RayS",
     "Report",
     "ResizeCropRotate",
@@ -87,9 +91,11 @@ __all__ = [
     "SparseRS",
     "Square",
     "UniversalNoise",
+    "UniversalPatch",
     "WorstCase",
     "apgd",
     "apply_noise",
+    "apply_patch",
     "attack_folder",
     "auto_attack",
     "bim",
@@ -118,5 +124,6 @@ __all__ = [
     "training",
     "transfer",
     "universal_noise",
+    "universal_patch",
     "worst_case",
 ]

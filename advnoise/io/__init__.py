@@ -2,5 +2,6 @@
 
 from advnoise.io.images import save_images
 from advnoise.io.noises import SavedNoise, load_noise, save_noise
+from advnoise.io.patches import load_patch, save_patch
 
-__all__ = ["SavedNoise", "load_noise", "save_images", "save_noise"]
+__all__ = ["SavedNoise", "load_noise", "load_patch", "save_images", "save_noise", "save_patch"]

@@ -1,45 +1,41 @@
-"""The loop behind :class:`~advnoise.UniversalNoise`."""
+"""The loop that fits a noise or a patch."""
 
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
-from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from advnoise._helpers.state import rewinding
 from advnoise._helpers.torch_private import holds_data
-from advnoise.backends.kernels import pair
 from advnoise.backends.network import AdaptsError
 from advnoise.data import loaders
-from advnoise.data.loaders import Loader
+from advnoise.data.loaders import Batch, Loader
 from advnoise.engine.goals import goal_of
 from advnoise.engine.runner import replay_step
 from advnoise.models import input_shape
+from advnoise.threat.change import Change, random_control
 from advnoise.threat.labels import class_index
-from advnoise.threat.norms import NORMS
-from advnoise.universal import stream
-from advnoise.universal.augmentations import SMALLEST_PHOTOGRAPH, jitter
+from advnoise.universal import holding_out, stream
+from advnoise.universal.augmentations import jitter
 from advnoise.universal.fitting import Epoch, Fitting
-from advnoise.universal.pattern import Adam, Pattern
+from advnoise.universal.pattern import Pattern
+from advnoise.universal.recipe import Recipe
 from advnoise.universal.replay import Memory
+from advnoise.universal.scoring import Score
 from advnoise.universal.step import AscentState, AscentSteps, Outcome
 from advnoise.universal.synthetic import DeadLeaves
-
-if TYPE_CHECKING:
-    from advnoise.universal.gradient import UniversalNoise
 
 _CPU_BUDGET, _GPU_BUDGET = 2000, 20_000
 # Many small steps beat few large ones, so minibatches grow only once there are this many.
 _STEPS_IN_PAIRS, _STEPS, _LARGEST_BATCH = 300, 1000, 256
-# Ours, chosen on held-out fitting images: the tile's side, and Adam's rate as a share of eps.
-_TILE, _RATE = 24, 0.8
 _GRADIENTS_THAT_REPAY_EXAMINING, _USUAL_BATCH = 100, 32
-_ADAM_EPSILON = 1e-8  # the paper's, for pixels in [0, 1]
+# An image that is held out costs two forward passes, so their number follows the budget.
+_GRADIENTS_PER_HELD_OUT, _HELD_OUT = 32, (16, 128)
 _WARM_UP = 0.15  # at first no image is fooled, so there is nothing for the memory to choose between
 
 
@@ -56,8 +52,8 @@ def _own_batch_size(loader: Any) -> int:
 class Ascent:
     """Divides a budget into starts and steps, and runs them."""
 
-    def __init__(self, recipe: "UniversalNoise", fitting: Fitting, loader: Loader | None) -> None:
-        self.recipe, self.fitting, self.norm = recipe, fitting, NORMS[recipe.norm]
+    def __init__(self, recipe: Recipe[Any], fitting: Fitting, loader: Loader | None) -> None:
+        self.recipe, self.fitting = recipe, fitting
         ranks, sources = fitting.ranks, len(fitting.backends)
         self.data_free = loader is None
         share = None if loader is None else ranks.share(loader)
@@ -72,16 +68,22 @@ class Ascent:
 
         epochs = recipe.epochs or 1
         needed = recipe.starts * epochs * epoch // ranks.size
-        self.examples = stream.examples(
-            self._stand_ins(needed) if share is None else share, needed, fitting
+        self.examined = needed >= _GRADIENTS_THAT_REPAY_EXAMINING
+        self.held_out: list[stream.Example] = []
+        # An epoch is a pass over all of the images.
+        if share is None or recipe.epochs or not self.examined:
+            self.examples = stream.examples(
+                self._stand_ins(needed) if share is None else share, needed, fitting
+            )
+        else:
+            count = min(max(needed // _GRADIENTS_PER_HELD_OUT, _HELD_OUT[0]), _HELD_OUT[1])
+            self.held_out, self.examples = holding_out.split(share, needed, count, fitting)
+        self.first = [*islice(self.examples, _HELD_OUT[0] if self.examined else 0)]
+        self.examples = chain(self.first, self.examples)
+        self.mixes = self.examined and self._mixes_rows()
+        wanted = recipe.batch_size or (
+            _own_batch_size(loader) if self.mixes else _minibatch(epochs * epoch)
         )
-        wanted = recipe.batch_size or _minibatch(epochs * epoch)
-        if (
-            not recipe.batch_size
-            and needed >= _GRADIENTS_THAT_REPAY_EXAMINING
-            and self._mixes_rows()
-        ):
-            wanted = _own_batch_size(loader)
         self.batch_size = max(min(wanted, epoch) // ranks.size, 1)
         self.steps = epochs * epoch // (self.batch_size * ranks.size)
         self.epoch_ends = [self.steps * number // epochs for number in range(1, epochs + 1)]
@@ -90,9 +92,7 @@ class Ascent:
 
     def _mixes_rows(self) -> bool:
         """Whether a minibatch of another size than the loader's would meet another model."""
-        first, fitting = [*islice(self.examples, 1)], self.fitting
-        self.examples = chain(first, self.examples)
-        points = stream.take(iter(first), 1).images
+        fitting, points = self.fitting, stream.take(iter(self.first), 1).images
         images = fitting.space.normalize(points)
         try:
             mixes = not all(
@@ -105,24 +105,59 @@ class Ascent:
         return holds_data(points) and any(fitting.ranks.gather(mixes))
 
     def run(self) -> None:
-        fit, best = self.fitting.fit, -math.inf
+        fit, merits = self.fitting.fit, []
         for start in range(self.recipe.starts):
-            values = []
-            for step, (noise, value, faults) in enumerate(self._one_start(), 1):
-                self.fitting.spend(self.batch_size * len(self.fitting.backends), faults)
-                fit.noise = fit.noise if fit.noises else noise
-                values.append(value)
-                if step in self.epoch_ends:
-                    number = self.epoch_ends.index(step) + 1
-                    epoch = Epoch(start, number, self._mean(values), self._errors(noise))
-                    fit.history.append(epoch)
-                    values = []
-            score = fit.history[-1].error.get(1, fit.history[-1].objective)
-            if score > best:
-                fit.noise, best = noise, score
-            fit.noises.append(noise)
+            change, merit = self._climb(start)
+            merits.append(merit)
+            fit.noises.append(change)
+            fit.noise = fit.noises[merits.index(max(merits))]
+        batches, held_out = self._scoring_batches()
+        if not batches:
+            return
+        success = partial(self.fitting.success, batches, self.targets)
+        if self.fitting.validation is None and len(merits) > 1:
+            ranking = [*zip(map(success, fit.noises), merits, strict=True)]
+            fit.noise = fit.noises[ranking.index(max(ranking))]
+        count = sum(self.fitting.ranks.gather(sum(len(batch.images) for batch in batches)))
+        score = Score(success(fit.noise), success(random_control(fit.noise)), count)
+        # What fails on the fitting images will fail on others, but a success there says little.
+        fit.score, self.fitting.doubts = score if held_out else None, score.warnings
 
-    def _one_start(self) -> Iterator[Outcome]:
+    def _climb(self, start: int) -> tuple[Change, float]:
+        """One start's result, and its success on the validation images or else its objective."""
+        fitting, fit, objectives = self.fitting, self.fitting.fit, []
+        for step, (pattern, (values, objective, faults)) in enumerate(self._one_start(), 1):
+            fitting.spend(self.batch_size * len(fitting.backends), faults)
+            fitting.latest = partial(pattern.change, values)
+            objectives.append(objective)
+            if step in self.epoch_ends:
+                errors, success = fitting.validate(fitting.latest(), self.recipe.target)
+                number = self.epoch_ends.index(step) + 1
+                fit.history.append(Epoch(start, number, self._mean(objectives), errors))
+                objectives = []
+        return pattern.change(values), fit.history[-1].objective if success is None else success
+
+    def _scoring_batches(self) -> tuple[list[Batch], bool]:
+        """The held-out images or, if they are too few, some fitting images; and which it is."""
+        agree = self.fitting.ranks.gather
+        held_out = all(agree(len(self.held_out) >= holding_out.FEWEST_HELD_OUT))
+        examples = [
+            (image if image.shape == self.image_shape else self._shown(image[None])[0], label)
+            for image, label in (self.held_out if held_out else self.first)
+        ]
+        size = self.batch_size if self.mixes else max(len(examples), 1)
+        source = iter(examples)
+        batches = [stream.take(source, size) for _ in range(len(examples) // size)]
+        usable = batches and not self.data_free and holds_data(batches[0].images)
+        return batches if all(agree(bool(usable))) else [], held_out
+
+    def _shown(self, points: Tensor) -> Tensor:
+        """Augmented, which may change their size."""
+        augment = self.recipe.augment
+        with rewinding(points.device):
+            return points if augment is None else augment(points).clamp(*self.recipe.bounds)
+
+    def _one_start(self) -> Iterator[tuple[Pattern, Outcome]]:
         recipe, backends = self.recipe, self.fitting.backends
         share = 0 if self.data_free else recipe.replay
         fresh: tuple[Tensor, Tensor] | None = self._fresh(self.batch_size)
@@ -145,7 +180,7 @@ class Ascent:
             step = partial(algorithm.step, backends, replayed, recipe.augment)
             name = (algorithm, replayed, recipe.augment) if recordable else None
             state, outcome = replay_step(backends[0], name, step, state, fresh, index, rough=True)
-            yield outcome
+            yield algorithm.pattern, outcome
 
     def _fresh(self, count: int) -> tuple[Tensor, Tensor]:
         points, labels = stream.take(self.examples, count)
@@ -162,52 +197,34 @@ class Ascent:
     ) -> tuple[AscentSteps, AscentState]:
         """The first minibatch shows the size of the noise, and lets the networks prepare."""
         recipe, fitting = self.recipe, self.fitting
-        with rewinding(points.device):
-            shown = (
-                points if recipe.augment is None else recipe.augment(points).clamp(*recipe.bounds)
-            )
-        targets = []
+        shown = self._shown(points)
+        self.image_shape = shown.shape[1:]
+        self.targets: list[int | None] = []
         for backend in fitting.backends:
             images = fitting.space.normalize(shown.to(backend.device))
             target = recipe.target
             target = class_index(target, backend.class_names) if isinstance(target, str) else target
             goal_of(backend, images, labels, target)  # so that the first pass checks their range
-            targets.append(None if target is None else int(torch.as_tensor(target)))
+            self.targets.append(None if target is None else int(torch.as_tensor(target)))
             backend.expect(images, self.steps)
 
-        image, start = shown[:1], torch.zeros_like(shown[:1])
-        if recipe.random_start:
-            start = fitting.ranks.first(recipe.radius * self.norm.sample(image))
-        shortest = min(image.shape[-2:])
-        side = self._tile_side(shortest) if recipe.tile == "auto" else recipe.tile
-        side = None if side is None or image.ndim < 4 or recipe.limits else min(side, shortest)
-        flat_noise = self.norm.per_value(recipe.radius, image.numel())
-        width = recipe.space.span
+        networks = [backend.model for backend in fitting.backends]
+        gradients = self.steps * self.batch_size
+        start = recipe.start(shown[:1], networks, gradients * fitting.ranks.size)
         algorithm = AscentSteps(
-            pattern=Pattern(image.shape, side, self.norm, recipe.radius),
-            adam=Adam((*recipe.betas,), _ADAM_EPSILON / width, self.norm.order == math.inf),
+            pattern=start.pattern,
+            image_shape=self.image_shape,
+            adam=start.adam,
             space=fitting.space,
             steps=self.steps,
-            rate=recipe.step_size or _RATE * flat_noise,
+            rate=start.rate,
             anneal=recipe.anneal,
             loss=self._loss(),
-            targets=tuple(targets),
+            targets=tuple(self.targets),
             ranks=fitting.ranks,
         )
-        limits = tuple(
-            torch.as_tensor(one, dtype=image.dtype).to(image) for one in recipe.limits or ()
-        )
-        sizes = 2 * self.batch_size, self.steps * self.batch_size
-        return algorithm, algorithm.init(
-            start, limits, Memory.empty(points[0], *sizes) if remember else None
-        )
-
-    def _tile_side(self, shortest: int) -> int | None:
-        """A tile spans whole patches of a vision transformer, which are a convolution's stride."""
-        layers = (layer for source in self.fitting.backends for layer in source.model.modules())
-        strides = [pair(layer.stride)[0] for layer in layers if isinstance(layer, nn.Conv2d)]
-        patch: int = max(strides, default=1)
-        return math.ceil(_TILE / patch) * patch if shortest >= SMALLEST_PHOTOGRAPH else None
+        memory = Memory.empty(points[0], 2 * self.batch_size, gradients) if remember else None
+        return algorithm, algorithm.init(fitting.ranks.first(start.values), start.limits, memory)
 
     def _stand_ins(self, count: int) -> Loader:
         channels, size = input_shape(self.fitting.backends[0].model)
@@ -222,9 +239,3 @@ class Ascent:
     def _mean(self, values: list[Tensor]) -> float:
         mean = self.fitting.ranks.mean(torch.stack(values).nanmean())
         return float(mean) if holds_data(mean) else math.nan
-
-    def _errors(self, noise: Tensor) -> dict[int, float]:
-        if self.fitting.validation is None:
-            return {}
-        reports = self.fitting.rate(self.fitting.validation, noise, self.fitting.ranks.distributed)
-        return {k: fmean(report.error[k] for report in reports) for k in reports[0].error}

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from advnoise._helpers.settings import check_count
 from advnoise._helpers.state import entry_point, seeded
@@ -19,7 +19,7 @@ from advnoise.engine.diagnostics import warn
 from advnoise.evaluation.progress import progress_bar
 from advnoise.threat.goal import AUTOMATIC_TARGETS, is_per_image
 from advnoise.threat.norms import LENGTHS
-from advnoise.universal.fitting import Fit, FitInterrupted, Fitting
+from advnoise.universal.fitting import C, Fit, FitInterrupted, Fitting
 
 Sources = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
 
@@ -29,8 +29,8 @@ class _DefaultEps(float):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Universal(CommonSettings, ABC):
-    """A way to fit one noise for all images."""
+class Universal(Generic[C], CommonSettings, ABC):
+    """A way to fit one noise or patch for all images."""
 
     eps: float = _DefaultEps(0.05)
     budget: int | None = None
@@ -46,7 +46,7 @@ class Universal(CommonSettings, ABC):
             self.space.check_finite("The default eps")
         automatic = isinstance(self.target, str) and self.target in AUTOMATIC_TARGETS
         if automatic or is_per_image(self.target):
-            raise ValueError("A universal noise has one target for all images: an index or a name.")
+            raise ValueError("A universal fit has one target for all images: an index or a name.")
 
     @property
     def radius(self) -> float:
@@ -57,8 +57,8 @@ class Universal(CommonSettings, ABC):
     def learn(self, fitting: Fitting, loader: Loader | None) -> None:
         """The algorithm. It keeps the best noise so far in ``fitting.fit``."""
 
-    def fit(self, model: Sources, loader: Loader | None = None, **options: Any) -> Tensor:
-        """Give the noise alone. The arguments are those of :meth:`run`."""
+    def fit(self, model: Sources, loader: Loader | None = None, **options: Any) -> C:
+        """Give the noise or patch alone. The arguments are those of :meth:`run`."""
         return self.run(model, loader, **options).noise
 
     @entry_point
@@ -70,8 +70,8 @@ class Universal(CommonSettings, ABC):
         validation_loader: Loader | None = None,
         progress: bool | None = None,
         distributed: Distributed = True,
-    ) -> Fit:
-        """Fit a noise, and give it with its history.
+    ) -> Fit[C]:
+        """Fit a noise or patch, and give it with its score and history.
 
         Args:
             model: The source network, or a list or dict of them to fool at once.
@@ -95,9 +95,11 @@ class Universal(CommonSettings, ABC):
             try:
                 self.learn(fitting, loader)
             except KeyboardInterrupt:
-                if fitting.fit.noise.numel():
-                    raise FitInterrupted(fitting.fit.noise) from None
+                if (best := fitting.best_so_far()) is not None:
+                    raise FitInterrupted(best) from None
                 raise
+            if fitting.fit.score:
+                bar.set_postfix_str(str(fitting.fit.score))
         for note in fitting.notes():
             warn(note, backends[0].model)
         return fitting.fit

@@ -1,25 +1,33 @@
 """Universal noise by gradient ascent: the default recipe, and the paper's as a preset."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from typing_extensions import Self
 
-from advnoise._helpers.settings import check_choice, check_count, check_positive
+from advnoise._helpers.settings import check_count
+from advnoise.backends.kernels import pair
 from advnoise.data.loaders import Loader
 from advnoise.data.ranks import Distributed
-from advnoise.threat.losses import Loss
+from advnoise.threat.norms import NORMS
+from advnoise.universal.adam import ADAM_EPSILON, Adam
 from advnoise.universal.ascent import Ascent
-from advnoise.universal.augmentations import ResizeCropRotate, jitter
-from advnoise.universal.base import Sources, Universal
+from advnoise.universal.augmentations import SMALLEST_PHOTOGRAPH, ResizeCropRotate
+from advnoise.universal.base import Sources
 from advnoise.universal.fitting import Fitting
+from advnoise.universal.pattern import TiledNoise
+from advnoise.universal.recipe import Recipe, Start
+
+# Ours, chosen on held-out fitting images: the tile's side, and Adam's rate as a share of eps.
+_TILE, _RATE = 24, 0.8
 
 
 @dataclass(frozen=True, kw_only=True)
-class UniversalNoise(Universal):
+class UniversalNoise(Recipe[Tensor]):
     """One noise for all images, learned with Adam. :doc:`/universal-noise` explains the recipe.
 
     Args:
@@ -49,32 +57,13 @@ class UniversalNoise(Universal):
         (torch.Size([3, 32, 32]), 32)
     """
 
-    epochs: int | None = None
-    starts: int = 1
-    batch_size: int | None = None
     tile: int | Literal["auto"] | None = "auto"
-    step_size: float | None = None
-    betas: tuple[float, float] = (0.5, 0.999)
-    anneal: bool = True
     random_start: bool = False
-    replay: float = 0.5
-    loss: Literal["margin", "ce"] | Loss = "margin"
-    augment: Callable[[Tensor], Tensor] | None = jitter
     limits: tuple[float | Tensor, float | Tensor] | None = field(default=None, repr=False)
-    shape: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("epochs", "starts", "batch_size"):
-            check_count(name, getattr(self, name))
         check_count("tile", None if self.tile == "auto" else self.tile)
-        check_positive("step_size", self.step_size)
-        if not callable(self.loss):
-            check_choice("loss", self.loss, ("margin", "ce"))
-        if not 0 <= self.replay < 1:
-            raise ValueError(f"replay must lie in [0, 1), not {self.replay}.")
-        if self.epochs and self.budget:
-            raise ValueError("Give budget or epochs, not both.")
         if self.limits and not torch.le(*map(torch.as_tensor, self.limits)).all():
             raise ValueError("limits must be (lower, upper), with lower <= upper everywhere.")
 
@@ -106,6 +95,26 @@ class UniversalNoise(Universal):
 
     def learn(self, fitting: Fitting, loader: Loader | None) -> None:
         Ascent(self, fitting, loader).run()
+
+    def start(self, image: Tensor, networks: Sequence[nn.Module], gradients: int) -> Start:
+        norm, shortest = NORMS[self.norm], min(image.shape[-2:])
+        side = _tile_side(networks, shortest) if self.tile == "auto" else self.tile
+        side = None if side is None or image.ndim < 4 or self.limits else min(side, shortest)
+        return Start(
+            TiledNoise(image.shape, side, norm, self.radius, self.space),
+            self.radius * norm.sample(image) if self.random_start else torch.zeros_like(image),
+            Adam((*self.betas,), ADAM_EPSILON / self.space.span, self.norm == "linf"),
+            self.step_size or _RATE * norm.per_value(self.radius, image.numel()),
+            tuple(torch.as_tensor(one, dtype=image.dtype).to(image) for one in self.limits or ()),
+        )
+
+
+def _tile_side(networks: Sequence[nn.Module], shortest: int) -> int | None:
+    """A tile spans whole patches of a vision transformer, which are a convolution's stride."""
+    layers = (layer for network in networks for layer in network.modules())
+    strides = [pair(layer.stride)[0] for layer in layers if isinstance(layer, nn.Conv2d)]
+    patch: int = max(strides, default=1)
+    return math.ceil(_TILE / patch) * patch if shortest >= SMALLEST_PHOTOGRAPH else None
 
 
 def universal_noise(

@@ -1,61 +1,86 @@
-"""The noise being learned: a tile repeated over the image, and its optimiser."""
+"""What a fit learns, and how that gets onto an image: a tiled noise, or a placed patch."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from advnoise.threat.change import Change
 from advnoise.threat.norms import Norm
+from advnoise.threat.patch import Patch, Placement
+from advnoise.threat.pixels import PixelSpace
+from advnoise.universal.augmentations import rolled
+
+_FIRST_STRENGTH = 0.6  # of eps; ours, chosen on held-out fitting images
+
+
+class Pattern(Protocol):
+    """Its values have a batch axis of one. It holds no tensor, so that it can name a graph."""
+
+    def learned(self, values: Tensor) -> Tensor:
+        """The part of the values that the rest follows from."""
+
+    def project(self, learned: Tensor, limits: tuple[Tensor, ...]) -> Tensor:
+        """The nearest values that are allowed."""
+
+    def show(self, points: Tensor, progress: Tensor, learned: Tensor) -> Tensor:
+        """The points as the model gets them, this far into a run."""
+
+    def change(self, values: Tensor) -> Change: ...
 
 
 @dataclass(frozen=True)
-class Pattern:
+class TiledNoise:
     """A noise of this ``shape``, within ``eps``, that repeats every ``side`` pixels, if given."""
 
     shape: torch.Size
     side: int | None
     norm: Norm
     eps: float
+    space: PixelSpace
 
-    def repeat(self, tile: Tensor) -> Tensor:
+    def learned(self, values: Tensor) -> Tensor:
+        return values[..., : self.side, : self.side] if self.side else values
+
+    def project(self, learned: Tensor, limits: tuple[Tensor, ...]) -> Tensor:
+        noise = self._repeated(learned)
+        return self.norm.project(noise.clamp(*limits) if limits else noise, self.eps).contiguous()
+
+    def show(self, points: Tensor, progress: Tensor, learned: Tensor) -> Tensor:
+        """Early in a run the noise is weakened and displaced, so that it cannot be brittle."""
+        if self.side:
+            displaced = torch.rand((), device=learned.device) > 2 * progress
+            shifts = torch.randint(self.side, (2,), device=learned.device)
+            learned = rolled(learned, displaced * shifts)
+        strength = _FIRST_STRENGTH + (1 - _FIRST_STRENGTH) * progress
+        return (points + self._repeated(strength * learned)).clamp(*self.space.bounds)
+
+    def change(self, values: Tensor) -> Tensor:
+        return values[0]
+
+    def _repeated(self, tile: Tensor) -> Tensor:
         if not self.side:
             return tile
         height, width = self.shape[-2:]
         return tile.tile(-(-height // self.side), -(-width // self.side))[..., :height, :width]
 
-    def tile(self, noise: Tensor) -> Tensor:
-        return noise[..., : self.side, : self.side] if self.side else noise
-
-    def project(self, noise: Tensor, limits: tuple[Tensor, ...]) -> Tensor:
-        return self.norm.project(noise.clamp(*limits) if limits else noise, self.eps).contiguous()
-
-
-class Moments(NamedTuple):
-    mean: Tensor
-    power: Tensor
-
 
 @dataclass(frozen=True)
-class Adam:
-    """Adam's direction (Kingma and Ba, 2015).
+class PlacedPatch:
+    placement: Placement
+    target: int | str | None
+    space: PixelSpace
 
-    Unlike torch's, it can share one second moment among all components. Scaling each by its own
-    leads to a corner of the L-infinity ball, which is not where the best L2 noise lies.
-    """
+    def learned(self, values: Tensor) -> Tensor:
+        return values
 
-    betas: tuple[float, float]
-    epsilon: float
-    per_component: bool
+    def project(self, learned: Tensor, limits: tuple[Tensor, ...]) -> Tensor:
+        return learned.clamp(0, 1)
 
-    def init(self, tile: Tensor) -> Moments:
-        return Moments(torch.zeros_like(tile), torch.zeros_like(tile))
+    def show(self, points: Tensor, progress: Tensor, learned: Tensor) -> Tensor:
+        return self.placement.paste(points, learned[0], self.space)
 
-    def update(self, gradient: Tensor, moments: Moments, count: Tensor) -> tuple[Tensor, Moments]:
-        """The direction of step number ``count``, from one, and the new moments."""
-        first, second = self.betas
-        power = gradient.square() if self.per_component else gradient.square().mean()
-        mean = first * moments.mean + (1 - first) * gradient
-        power = second * moments.power + (1 - second) * power
-        spread = (power / (1 - second**count)).sqrt()
-        return mean / (1 - first**count) / (spread + self.epsilon), Moments(mean, power)
+    def change(self, values: Tensor) -> Patch:
+        """With the 256 levels of a file, so that what is scored is what gets printed."""
+        return Patch((255 * values[0]).round() / 255, placement=self.placement, target=self.target)

@@ -1,4 +1,4 @@
-"""One step of gradient ascent on a universal noise. It reads nothing on the host."""
+"""One step of gradient ascent on a noise or a patch. It reads nothing on the host."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,18 +17,16 @@ from advnoise.threat.losses import Loss
 from advnoise.threat.objective import AnyObjective, Objective
 from advnoise.threat.pixels import PixelSpace
 from advnoise.universal import objectives
-from advnoise.universal.augmentations import rolled
+from advnoise.universal.adam import Adam, Moments
 from advnoise.universal.fitting import count_faults
 from advnoise.universal.objectives import Running
-from advnoise.universal.pattern import Adam, Moments, Pattern
+from advnoise.universal.pattern import Pattern
 from advnoise.universal.replay import Memory
 from advnoise.universal.stream import MIXED_SIZES
 
-_FIRST_STRENGTH = 0.6  # of eps; ours, chosen on held-out fitting images
-
 
 class AscentState(NamedTuple):
-    noise: Tensor
+    values: Tensor
     limits: tuple[Tensor, ...]
     moments: Moments
     taken: Tensor
@@ -37,7 +35,7 @@ class AscentState(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    noise: Tensor
+    values: Tensor
     objective: Tensor
     faults: Tensor
 
@@ -47,6 +45,7 @@ class AscentSteps:
     """The settings of a step, as :class:`~advnoise.UniversalNoise` documents them."""
 
     pattern: Pattern
+    image_shape: torch.Size
     adam: Adam
     space: PixelSpace
     steps: int
@@ -58,9 +57,10 @@ class AscentSteps:
     ranks: Ranks
 
     def init(self, start: Tensor, limits: tuple[Tensor, ...], memory: Memory | None) -> AscentState:
-        noise = self.pattern.project(start, limits)
-        moments, running = self.adam.init(self.pattern.tile(noise)), (None,) * len(self.targets)
-        return AscentState(noise, limits, moments, noise.new_zeros(()), running, memory)
+        learned = self.pattern.learned(start)
+        values, moments = self.pattern.project(learned, limits), self.adam.init(learned)
+        running = (None,) * len(self.targets)
+        return AscentState(values, limits, moments, values.new_zeros(()), running, memory)
 
     def step(
         self,
@@ -75,11 +75,11 @@ class AscentSteps:
         parts += [state.memory.draw(replayed)] if replayed and state.memory else []
         originals, labels = map(torch.cat, zip(*parts, strict=True))
         points = originals if augment is None else augment(originals).clamp(*self.space.bounds)
-        if points.shape[1:] != self.pattern.shape[1:]:
+        if points.shape[1:] != self.image_shape:
             raise ValueError(MIXED_SIZES)
         progress = state.taken / self.steps if self.anneal else torch.ones_like(state.taken)
-        tile = self.pattern.tile(state.noise)
-        noisy, carry_back = vjp(partial(self._add_noise, points, progress), tile)
+        learned = self.pattern.learned(state.values)
+        noisy, carry_back = vjp(partial(self.pattern.show, points, progress), learned)
 
         found = [
             self._probe(*source, points, noisy, labels)
@@ -93,19 +93,9 @@ class AscentSteps:
         gradient, count = self.ranks.mean(carry_back(gradient / len(points))), state.taken + 1
         direction, moments = self.adam.update(gradient, state.moments, count)
         rate = self.rate * (1 + (math.pi * progress).cos()) / 2 if self.anneal else self.rate
-        noise = self.pattern.project(self.pattern.repeat(tile + rate * direction), state.limits)
-        state = AscentState(noise, state.limits, moments, count, running, state.memory)
-        return state, Outcome(noise[0], loss / len(found), faults)
-
-    def _add_noise(self, points: Tensor, progress: Tensor, tile: Tensor) -> Tensor:
-        """Early in a run the noise is weakened and displaced, so that it cannot be brittle."""
-        if self.pattern.side and self.anneal:
-            displaced = torch.rand((), device=tile.device) > 2 * progress
-            tile = rolled(
-                tile, displaced * torch.randint(self.pattern.side, (2,), device=tile.device)
-            )
-        strength = _FIRST_STRENGTH + (1 - _FIRST_STRENGTH) * progress
-        return (points + self.pattern.repeat(strength * tile)).clamp(*self.space.bounds)
+        values = self.pattern.project(learned + rate * direction, state.limits)
+        state = AscentState(values, state.limits, moments, count, running, state.memory)
+        return state, Outcome(values, loss / len(found), faults)
 
     def _probe(
         self,

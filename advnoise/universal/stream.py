@@ -22,7 +22,7 @@ MIXED_SIZES = "One noise needs images of one size. Resize or crop them in the lo
 _POOL_BYTES = 1 << 28
 _POOL_IMAGES = range(64, 10_000)
 _LONGEST_SCAN = 100_000
-_MOST_INDICES = 2_000_000
+MOST_INDICES = 2_000_000
 _CACHE_BYTES = 1 << 30  # 7,000 photographs of 224 pixels, as bytes
 _DECODED_TOGETHER = 8
 
@@ -34,7 +34,7 @@ class Reader(Protocol):
 
 def size(loader: Loader) -> int:
     """The number of images in one pass."""
-    items = loaders.indices(loader, _MOST_INDICES)
+    items = loaders.indices(loader, MOST_INDICES)
     if items is None and loaders.length(loader) is None:
         raise ValueError("Counting in epochs needs a loader with a length. Give budget= instead.")
     total = len(items) if items is not None else sum(len(b.images) for b in loaders.batches(loader))
@@ -45,7 +45,7 @@ def size(loader: Loader) -> int:
 
 def examples(loader: Loader, needed: int, reader: Reader) -> Iterator[Example]:
     """At least ``needed`` examples in random order, going round the loader if it has fewer."""
-    items = loaders.indices(loader, _MOST_INDICES)
+    items = loaders.indices(loader, MOST_INDICES)
     if items is None:
         return _pooled(loader, needed, reader)
     if not items:
@@ -54,7 +54,7 @@ def examples(loader: Loader, needed: int, reader: Reader) -> Iterator[Example]:
     order = [items[index] for index in torch.cat(rounds)[:needed].tolist()]
     if needed > len(items) and _is_repeatable(loader, items[0]):
         return _cached(loader, order, reader)
-    return _one_pass(loaders.rebuilt(loader, order, _DECODED_TOGETHER), reader)
+    return one_pass(loaders.rebuilt(loader, order, _DECODED_TOGETHER), reader)
 
 
 def take(source: Iterator[Example], number: int) -> Batch:
@@ -85,7 +85,7 @@ def _cached(loader: Loader, order: list[int], reader: Reader) -> Iterator[Exampl
     kept = set(islice(dict.fromkeys(order), capacity))
     first_visits = {item: place for place, item in reversed([*enumerate(order)])}
     misses = [i for place, i in enumerate(order) if i not in kept or first_visits[i] == place]
-    decoded = _one_pass(loaders.rebuilt(loader, misses, _DECODED_TOGETHER), reader)
+    decoded = one_pass(loaders.rebuilt(loader, misses, _DECODED_TOGETHER), reader)
     cache: dict[int, Example] = {}
     for item in order:
         if item in cache:
@@ -108,7 +108,7 @@ def _compact(points: Tensor) -> Tensor:
     return levels if exact else points
 
 
-def _one_pass(loader: Loader, reader: Reader) -> Iterator[Example]:
+def one_pass(loader: Loader, reader: Reader) -> Iterator[Example]:
     for images, labels in loaders.batches(loader):
         classes = (
             [None] * len(images) if labels is None else as_labels(labels, len(images))[0].tolist()
@@ -122,7 +122,7 @@ def _pooled(loader: Loader, needed: int, reader: Reader) -> Iterator[Example]:
     spare: list[Example] = []
     seen = 0
     while True:
-        source, before = _one_pass(loader, reader), seen
+        source, before = one_pass(loader, reader), seen
         for first in source:
             fitting = min(_POOL_BYTES // first[0].nbytes, needed, _POOL_IMAGES.stop)
             capacity = max(fitting, _POOL_IMAGES.start)

@@ -1,0 +1,58 @@
+"""The settings of gradient ascent, which a noise and a patch share."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from torch import Tensor, nn
+
+from advnoise._helpers.settings import check_choice, check_count, check_positive
+from advnoise.threat.losses import Loss
+from advnoise.universal.adam import Adam
+from advnoise.universal.augmentations import jitter
+from advnoise.universal.base import Universal
+from advnoise.universal.fitting import C
+from advnoise.universal.pattern import Pattern
+
+
+class Start(NamedTuple):
+    """What one run begins with."""
+
+    pattern: Pattern
+    values: Tensor
+    adam: Adam
+    rate: float
+    limits: tuple[Tensor, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Universal[C]):
+    """:class:`~advnoise.UniversalNoise` says what each setting means."""
+
+    epochs: int | None = None
+    starts: int = 1
+    batch_size: int | None = None
+    step_size: float | None = None
+    betas: tuple[float, float] = (0.5, 0.999)
+    anneal: bool = True
+    replay: float = 0.5
+    loss: Literal["margin", "ce"] | Loss = "margin"
+    augment: Callable[[Tensor], Tensor] | None = jitter
+    shape: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("epochs", "starts", "batch_size"):
+            check_count(name, getattr(self, name))
+        check_positive("step_size", self.step_size)
+        if not callable(self.loss):
+            check_choice("loss", self.loss, ("margin", "ce"))
+        if not 0 <= self.replay < 1:
+            raise ValueError(f"replay must lie in [0, 1), not {self.replay}.")
+        if self.epochs and self.budget:
+            raise ValueError("Give budget or epochs, not both.")
+
+    @abstractmethod
+    def start(self, image: Tensor, networks: Sequence[nn.Module], gradients: int) -> Start:
+        """Prepare a run of this many gradients, for images like this batch of one."""
