@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import nbclient
@@ -14,11 +16,22 @@ from tests.helpers import loader_of, small_problem
 
 ROOT = Path(__file__).parents[1]
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+FIRST_PAGES = [ROOT / "README.md", ROOT / "docs" / "quick-start.md"]
 PAGES = [
     page
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
-    if SNIPPET.search(page.read_text())
+    for page in ROOT.glob("docs/*.md")
+    if SNIPPET.search(page.read_text()) and page not in FIRST_PAGES
 ]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("page", FIRST_PAGES, ids=lambda page: page.name)
+def test_first_pages_run_when_pasted_into_a_fresh_python(page, tmp_path):
+    pasted = "\n".join(SNIPPET.findall(page.read_text()))
+    command = [sys.executable, "-i"]
+    done = subprocess.run(command, input=pasted, cwd=tmp_path, capture_output=True, text=True)
+    assert not re.search(r"Traceback|SyntaxError|AdvnoiseWarning", done.stderr), done.stderr
+    assert "great white shark" in done.stdout and "robust accuracy" in done.stdout.lower()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -25,6 +25,8 @@ from advnoise.threat.threat import Threat, broadcast_mask
 
 T = TypeVar("T")
 
+_ONE_LEVEL = 1 - 1e-6  # ours: an eps of 1/255 may have been rounded down in float32
+
 
 @dataclass(frozen=True)
 class Result:
@@ -35,7 +37,7 @@ class Result:
     success: Tensor
     """Whether each meets the goal, shape (N,). One that met it before the attack counts."""
     distance: Tensor
-    """The size of each change, in the attack's norm and in pixel units (L0: pixels), shape (N,)."""
+    """The size of each change in the attack's norm, shape (N,). L0 counts pixels."""
     queries: Tensor | None = None
     """How often the model saw each image or a change of it, shape (N,), with the clean pass and the
     confirmation. :doc:`/black-box` lists the few passes that belong to no image. None if a plain
@@ -44,22 +46,24 @@ class Result:
 
 @dataclass(frozen=True, kw_only=True)
 class Attack(CommonSettings, ABC):
-    """The settings that every attack has. Subclasses add theirs, and define :meth:`perturb`.
+    r"""The settings that every attack has. Subclasses add theirs, and define :meth:`perturb`.
+
+    For an image x of class y and the logits f, an attack seeks a point u within ``eps`` of x and
+    within ``bounds`` whose *margin* m is above zero. Without a target, and with a target t:
+
+    .. math::
+
+        m(u) = \max_{j \ne y} f_j(u) - f_y(u)
+
+        m(u) = f_t(u) - \max_{j \ne t} f_j(u)
+
+    With ``k``, the k-th largest takes the place of the maximum.
 
     Args:
-        eps: The largest change, in the units of ``bounds``.
-        norm: How a change is measured: ``"linf"``, ``"l2"``, ``"l1"`` or ``"l0"``. L0 counts
-            the pixels that change in any channel (axis 1) or, with under four axes, the values.
-        target: The class to reach: an index, one index per image, a name that the model knows,
-            ``"least_likely"`` or ``"random"``. Without it, any wrong class will do.
         k: Push the label out of the top k classes, or pull the target into them.
         mask: Ones where pixels may change, in any shape that broadcasts against the images.
         eight_bit: Keep to the 256 levels of an image file, so that saving loses nothing and success
             is that of the saved pixels.
-        bounds: The range of the pixels.
-        normalization: ``(mean, std)``, if the images are already normalised and the model expects
-            them so. ``eps`` stays in pixel units, and the images come back normalised.
-        seed: Makes the call repeatable, and leaves the global generators untouched.
 
     Example:
         >>> class Guess(advnoise.Attack):
@@ -85,7 +89,7 @@ class Attack(CommonSettings, ABC):
         check_count("k", self.k)
         if self.eight_bit:
             self.space.check_finite("eight_bit")
-            if self.norm != "l0" and 0 < self.eps < (1 - 1e-6) * self.space.width / 255:
+            if self.norm != "l0" and 0 < self.eps < _ONE_LEVEL * self.space.width / 255:
                 raise ValueError(
                     f"eps={self.eps:g} is less than one level of an 8-bit file, "
                     f"{self.space.width:g}/255, so no saved pixel could change."
@@ -114,7 +118,7 @@ class Attack(CommonSettings, ABC):
 
     @abstractmethod
     def perturb(self, search: Search) -> Tensor:
-        """The algorithm: give one point per image, in pixel units."""
+        """The algorithm: give one point, in pixel units, for each image of ``search``."""
 
     def __call__(
         self,
@@ -144,7 +148,11 @@ class Attack(CommonSettings, ABC):
         *,
         target: Target | None = None,
     ) -> Result:
-        """Like a call, but also tell for each image whether it succeeded, and by what change."""
+        """Like a call, but also tell for each image whether it succeeded, and by what change.
+
+        Args:
+            model, images, labels, target: As for :meth:`__call__`.
+        """
         check_batch(images)
         if not len(images):
             empty = images.new_zeros(0)
@@ -248,6 +256,10 @@ class Custom(Attack):
 
     Every place that takes an attack wraps such a function by itself. Wrap it yourself to state an
     ``eps``, which is then enforced, or other ``bounds``.
+
+    Args:
+        function: The attack. With a ``target``, it gets that in place of the labels.
+        eps: Optional. The function's answer is projected into this ball.
 
     Example:
         >>> def darken(model, images, labels):

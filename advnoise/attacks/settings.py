@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from advnoise._helpers.docstrings import inherit_arguments
 from advnoise._helpers.settings import check_choice
 from advnoise.threat.goal import Target
 from advnoise.threat.norms import NORMS, NormName
@@ -12,7 +13,20 @@ from advnoise.threat.threat import check_eps
 
 @dataclass(frozen=True, kw_only=True)
 class CommonSettings:
-    """See :class:`~advnoise.Attack` for what each means."""
+    """The docstring of each subclass gains the arguments that it inherits.
+
+    Args:
+        eps: The largest change, in the units of ``bounds``.
+        norm: How a change is measured: ``"linf"``, ``"l2"``, ``"l1"`` or, if the attack has it,
+            ``"l0"``. L0 counts the pixels that change in any channel (axis 1) or, with under four
+            axes, the values.
+        target: The class to reach: an index, one index per image, a name that the model knows,
+            ``"least_likely"`` or ``"random"``. Without it, any wrong class will do.
+        bounds: The range of the pixels.
+        normalization: ``(mean, std)``, if the images are already normalised and the model expects
+            them so. ``eps`` stays in pixel units, and the images come back normalised.
+        seed: Makes the call repeatable, and leaves the global generators untouched.
+    """
 
     eps: float
     norm: NormName = "linf"
@@ -25,6 +39,7 @@ class CommonSettings:
     """The norms that the algorithm supports."""
 
     def __init_subclass__(cls) -> None:
+        inherit_arguments(cls)
         # torch.compile 2.11 hashes the object before it has its fields.
         cls.__hash__ = lambda self: hash(type(self))  # type: ignore[method-assign]
 

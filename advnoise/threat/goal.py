@@ -14,13 +14,16 @@ from advnoise.threat.objective import AnyObjective, Objective
 
 Target = Labels | str
 AUTOMATIC_TARGETS = ("least_likely", "least-likely", "random")
-_FAR_BELOW = 1000  # in logits: no probability is left
+_FAR_BELOW = 1000  # ours, in logits: no probability is left
 
 
 @tree
 @dataclass(frozen=True)
 class Goal:
-    """Push ``labels`` out of the top ``k`` classes or, given a ``target``, pull that into them."""
+    """Push ``labels`` out of the top ``k`` classes or, given a ``target``, pull that into them.
+
+    An attack finds it as ``search.goal``.
+    """
 
     labels: Tensor
     target: Tensor | None = None
@@ -44,7 +47,7 @@ class Goal:
         return Objective(_margin, (self,))
 
     def objective(self, loss: losses.LossName | losses.Loss) -> AnyObjective:
-        """Turn a loss of ``(logits, classes)`` into what an attack should raise."""
+        """Turn a ``loss``, as for :class:`~advnoise.BIM`, into what an attack should raise."""
         if isinstance(loss, str):
             return self.by_rows(losses.LOSSES[loss])
 
@@ -77,6 +80,7 @@ class Goal:
         return rivals[:, : max(int((~masked).sum(1).max()), 1)]
 
     def met(self, logits: Tensor) -> Tensor:
+        """Whether each row of ``logits`` meets the goal."""
         inside = rank(logits, self.classes) < self.k
         return ~inside if self.target is None else inside
 

@@ -10,7 +10,8 @@ from torch import Tensor
 Loss = Callable[[Tensor, Tensor], Tensor]
 LossName = Literal["ce", "margin", "mse", "dlr"]
 
-_FAR_BELOW = -1e30  # stands in for a masked logit where -inf would give NaN
+_FAR_BELOW = -1e30  # ours: stands in for a masked logit where -inf would give NaN
+_LEAST_DROP = 1e-12  # AutoAttack's
 
 
 def own_logit(logits: Tensor, classes: Tensor) -> Tensor:
@@ -74,7 +75,7 @@ def _drop(logits: Tensor, last: int) -> Tensor | float:
     if logits.shape[1] < last:
         return 1
     top = logits.topk(last).values
-    return (top[:, 0] - top[:, 2:].mean(1) + 1e-12).nan_to_num(posinf=1)
+    return (top[:, 0] - top[:, 2:].mean(1) + _LEAST_DROP).nan_to_num(posinf=1)
 
 
 def unmasked(logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,19 +10,23 @@ from advnoise._helpers.trees import tree
 from advnoise.threat.norms import Norm, per_pixel, top_pixels
 from advnoise.threat.pixels import PixelSpace
 
-_LEVEL_ROUNDING = 1e-4  # the error of float32, on the scale of 0 to 255
+_LEVEL_ROUNDING = 1e-4  # ours: the error of float32, on the scale of 0 to 255
 
 
 @tree
 @dataclass(frozen=True)
 class Threat:
-    """The points within ``eps`` of ``origin`` that lie in bounds and differ only under ``mask``."""
+    """The points within ``eps`` of ``origin`` that lie in bounds and differ only under ``mask``.
+
+    An attack finds it as ``search.threat``. Each method takes and gives whole batches.
+    """
 
     source: Tensor
     """The clean images, as the model takes them."""
     origin: Tensor
-    """The same in pixel units."""
+    """The clean images in pixel units."""
     eps: float
+    """The bound for this run, which an evaluation or a cascade may set apart from the attack's."""
     norm: Norm
     space: PixelSpace
     mask: Tensor | None = None
@@ -58,7 +62,7 @@ class Threat:
         return gradient.clamp_min(0).mul_(up).addcmul_(gradient.clamp_max(0), down)
 
     def direction(self, gradient: Tensor) -> Tensor:
-        """The gradient as a step of size one."""
+        """The ``gradient`` as a step of size one: under L-infinity, its sign."""
         return self.norm.direction(self.masked(gradient))
 
     def free_direction(self, gradient: Tensor, points: Tensor) -> Tensor:
@@ -75,7 +79,7 @@ class Threat:
         return self.direction(gradient).mul_(size)
 
     def project(self, points: Tensor, radius: float | Tensor | None = None) -> Tensor:
-        """Bring points into the ball (of ``eps``, unless a radius is given), then into bounds."""
+        """Bring ``points`` into the ball of ``radius`` (by default ``eps``), then into bounds."""
         change, radius = self.masked(points - self.origin), self.eps if radius is None else radius
         if self.sparse:
             # Croce and Hein (2019): keep the pixels that, once clipped, come nearest to the points.
@@ -86,7 +90,7 @@ class Threat:
         return self.clip(self.norm.project(change, radius).add_(self.origin))
 
     def clip(self, points: Tensor) -> Tensor:
-        """Bring points into bounds, leaving what the mask protects as it was."""
+        """Bring ``points`` into bounds, leaving what the mask protects as it was."""
         points = points.clamp(*self.space.bounds)
         return points if self.mask is None else torch.where(self.mask, points, self.origin)
 
@@ -112,6 +116,7 @@ class Threat:
         )
 
     def distance(self, points: Tensor) -> Tensor:
+        """How far each of ``points`` lies from its original, shape (N,)."""
         return self.norm.size(points - self.origin)
 
     def contains(self, points: Tensor) -> Tensor:

@@ -26,32 +26,40 @@ _FIRST_FREQUENCIES = 1 / 4  # the paper's share of each axis
 # Ours. Probes of this share of the distance need the boundary to no more than these few steps.
 _PROBE_LENGTH = 0.1
 _FIRST_STEPS, _ARC_STEPS, _CHORD_STEPS = 10, 8, 11
+_ROOM_FOR_TWO = 1.5  # ours: times a round's probes, so that the next has at least half as many
 
 
 @dataclass(frozen=True, kw_only=True)
 class CGBA(LabelAttack):
-    """CGBA (`Reza et al., 2023 <https://arxiv.org/abs/2308.03163>`_): the smallest L2 change, for
+    r"""CGBA (`Reza et al., 2023 <https://arxiv.org/abs/2308.03163>`_): the smallest L2 change, for
     a model that gives only a label.
 
-    It bisects from a start that meets the goal to a boundary point b, at distance r and in
-    direction v from the image x. Each round estimates the boundary's normal at b from random
-    probes. With w the normal's unit part orthogonal to v, it then bisects the angle a along the
-    semicircle ``x + r cos(a) (v cos(a) + w sin(a))``. With a target it is CGBA-H, which halves the
-    angle until that point succeeds, and bisects from there towards x.
+    It bisects from a start that meets the goal to a boundary point, at distance r and in direction
+    v from the image x. Each round probes there in random directions :math:`z_i`, which meet the
+    goal (:math:`s_i = 1`) or do not (:math:`s_i = -1`), and so estimates the boundary's normal n.
+    With w the unit part of n orthogonal to v, it then bisects the angle a along a semicircle:
+
+    .. math::
+
+        n = \sum_i (s_i - \bar{s}) z_i
+
+        u(a) = \text{clip}(x + r \, \cos(a) (v \, \cos(a) + w \, \sin(a)))
+
+    With a target it is CGBA-H, which halves the angle until that point succeeds, and bisects from
+    there towards x.
 
     Departures from the paper: the probes start in the lowest quarter of the frequencies, but widen
     to one dimension for each probe so far; their length is r/10, so that each search along the
-    boundary takes a fixed 8 or 11 queries; and the normal is freed of the probes' mean answer and
-    of pixels that cannot move.
+    boundary takes a fixed 8 or 11 queries; and the normal is freed of the probes' mean answer
+    (unless all agree) and of pixels that cannot move.
 
     Args:
-        budget: The most queries for one image: by default about 5,000.
+        norm: Only ``"l2"``.
         starts: Images to start from, in the convention of those under attack: any number, in any
             order. Each image takes the nearest that meets its goal, so for a target give some of
             that class. Classifying them is charged to the budget, and those beyond half of it are
             left out. Without them, noise and the other images of the batch are tried.
         probes: The probes of the first round. Round t has ``probes * sqrt(t)``.
-        eps: Optional. It caps the result, and :func:`evaluate` stops an image that is within it.
 
     Example:
         >>> def label_of(images):
@@ -110,7 +118,7 @@ def _probes_by_round(queries: int, first: int, steps: int) -> list[int]:
     counts: list[int] = []
     while queries > steps:
         count = int(first * math.sqrt(len(counts) + 1))
-        counts.append(count if queries >= 1.5 * count + 2 * steps else queries - steps)
+        counts.append(count if queries >= _ROOM_FOR_TWO * count + 2 * steps else queries - steps)
         queries -= counts[-1] + steps
     return counts
 

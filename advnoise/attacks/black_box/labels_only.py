@@ -24,7 +24,13 @@ NOTHING_FOUND = (
 
 @dataclass(frozen=True, kw_only=True)
 class LabelAttack(BlackBoxAttack):
-    """Seeks the smallest change by the model's label alone. ``eps`` is optional, and caps it."""
+    """Seeks the smallest change by the model's label alone.
+
+    Args:
+        eps: Optional. It caps the result, and :func:`evaluate` stops an image that is within it.
+        budget: The most queries for one image, as :attr:`Result.queries` counts them: by default
+            about 5,000.
+    """
 
     eps: float = torch.inf
 

@@ -15,7 +15,9 @@ from advnoise.threat.norms import NORMS, NormName
 from advnoise.threat.pixels import check_planar
 from advnoise.threat.threat import Threat, check_eps
 
-_GENERATIONS, _POPULATION = 100, 400  # the paper's
+# The paper's.
+_GENERATIONS, _POPULATION, _MUTATION = 100, 400, 0.5
+_COLOUR_MEAN, _COLOUR_SPREAD = 0.5, 0.5  # of the first generation: 128 and 127 of 255
 _LEAST_POPULATION = 4  # a parent and three others
 _LEAST_GENERATIONS = 10  # ours: a small budget shrinks the default population to leave this many
 
@@ -30,11 +32,18 @@ class _ImpliedEps(float):
 
 @dataclass(frozen=True, kw_only=True)
 class OnePixel(BlackBoxAttack):
-    """The one-pixel attack (`Su et al., 2019 <https://arxiv.org/abs/1710.08864>`_), under L0. It
-    needs the model's scores alone.
+    r"""The one-pixel attack (`Su et al., 2019 <https://arxiv.org/abs/1710.08864>`_): differential
+    evolution, with the model's scores alone.
 
-    A candidate holds the places and colours of a few pixels. Each generation breeds children
-    ``a + (b - c) / 2``, which replace their parents if they raise the cross-entropy.
+    A candidate holds the places and colours of a few pixels, scaled to [0, 1]. In each generation,
+    three different random candidates a, b and c breed a child for each member:
+
+    .. math:: \text{child} = \text{clip}(a + (b - c) / 2)
+
+    It replaces that member if it raises the cross-entropy or, with a target, lowers the target's.
+
+    Departures from the paper: an image stops at its first success, and not at a level of
+    confidence. The limit on how far a pixel moves, under L-infinity, is ours.
 
     Args:
         eps: How many pixels to repaint: by default one. Under L-infinity, how far each may move.
@@ -43,9 +52,9 @@ class OnePixel(BlackBoxAttack):
             ``bounds=(0, 255)``.
         pixels: How many pixels to repaint, under either norm.
         steps: The number of generations after the first: by default 100, or what ``budget`` allows.
+            Give one of the two.
         population: Candidates per image, which are scored in large batches: by default 400, or
             fewer if ``budget`` is small. A generation costs one query more than this.
-        budget: The most queries for one image, in place of ``steps``.
 
     Example:
         >>> attack = advnoise.OnePixel(eps=3, steps=5, population=20)
@@ -109,7 +118,7 @@ class OnePixel(BlackBoxAttack):
             pixels = max(round(min(search.threat.eps, origin.shape[2:].numel())), 1)
         # A candidate has (row, column, colours...) for each pixel, all scaled to [0, 1].
         genes = origin.new_empty(len(origin), self._members, pixels, 2 + origin.shape[1])
-        genes.normal_(0.5, 0.5).clamp_(0, 1)[..., :2].uniform_()
+        genes.normal_(_COLOUR_MEAN, _COLOUR_SPREAD).clamp_(0, 1)[..., :2].uniform_()
         points, fitness = origin, torch.full_like(genes[..., 0, 0], -torch.inf)
         if search.stopping:
             _ = search.best  # the clean images, of which some may need no work
@@ -131,7 +140,7 @@ class OnePixel(BlackBoxAttack):
         """Each child is a + (b - c) / 2, for three different members."""
         order = torch.rand_like(genes[..., :1, :1]).argsort(1)
         a, b, c = (genes.take_along_dim(order.roll(shift, 1), 1) for shift in range(3))
-        return (a + 0.5 * (b - c)).clamp(0, 1)
+        return (a + _MUTATION * (b - c)).clamp(0, 1)
 
     def _score(self, search: Search, genes: Tensor) -> Tensor:
         """The fitness of every candidate of the open images."""

@@ -18,24 +18,27 @@ from advnoise.threat.threat import Threat
 # share, within these limits.
 _RESOLUTION, _FINEST, _COARSEST = 0.5, 1e-4, 0.05
 _ROUNDING = 1.01  # so that a gap of one stride counts as closed
-_GOLDEN = 0.618034  # its multiples spread most evenly over [0, 1)
+_GOLDEN = 0.618034  # the golden ratio, whose multiples spread most evenly over [0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RayS(LabelAttack):
-    """RayS (`Chen and Gu, 2020 <https://arxiv.org/abs/2006.12792>`_): the smallest L-infinity
-    change, for a model that gives only a label. It is deterministic, and takes no target.
+    r"""RayS (`Chen and Gu, 2020 <https://arxiv.org/abs/2006.12792>`_): the smallest L-infinity
+    change, for a model that gives only a label. It is deterministic.
 
-    It keeps signs s, all +1 at first, and the least radius r at which ``clip(x + r s)`` is
-    misclassified. Level l cuts the flattened image into 2^l blocks, and flips each in turn. One
-    query at r rejects most flips. After any other, the new radius is searched for.
+    It seeks the signs s, all +1 at first, along which the image x meets the goal soonest:
 
-    Departure from the paper: that search strides down from r, doubling each stride, and stops at a
+    .. math:: r(s) = \min \{r : \text{clip}(x + r s) \text{ meets the goal}\}
+
+    Level l cuts the flattened image into :math:`2^l` blocks, and flips each in turn. One query at
+    the best r so far rejects most flips. After any other, the new radius is searched for.
+
+    Departures from the paper: that search strides down from r, doubling each stride, and stops at a
     precision that suits the block's size. The paper bisects from zero, at about ten queries a flip.
 
     Args:
-        budget: The most queries for one image: by default about 5,000.
-        eps: Optional. It caps the result, and :func:`evaluate` stops an image that is within it.
+        norm: Only ``"linf"``.
+        target: It takes none. :class:`CGBA` does.
 
     Example:
         >>> def label_of(images):

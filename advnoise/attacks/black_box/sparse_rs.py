@@ -23,21 +23,25 @@ _MARKS, _DIVISORS = (0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8), (2, 4, 5, 6, 8
 
 @dataclass(frozen=True, kw_only=True)
 class SparseRS(BlackBoxAttack):
-    """`Sparse-RS <https://arxiv.org/abs/2006.12834>`_ (Croce et al., 2022), under L0. No gradients.
+    r"""Sparse-RS (`Croce et al., 2022 <https://arxiv.org/abs/2006.12834>`_): random search
+    under L0, with the model's scores alone.
 
-    It paints ``eps`` random pixels with corners of the colour cube. Each query puts
-    ``max(1, floor(eps * alpha / divisor))`` of them back and paints as many others, which stands if
-    the margin does not fall (with a target, if its cross-entropy does not rise). The divisor grows
-    from 2 to 20 during the run.
+    It paints ``eps`` random pixels with corners of the colour cube. Each query puts n of them back
+    and paints as many others:
 
-    Unlike the paper's, a pixel never gets the colour that it has, and one whose new place is taken
-    changes colour where it is. A tie is accepted.
+    .. math:: n = \max(1, \lfloor \epsilon \alpha / D \rfloor)
+
+    The divisor D grows from 2 to 20 during a run. The change stands unless the margin falls (with a
+    target, unless its cross-entropy rises).
+
+    Departures from the paper: a pixel never gets the colour that it has, and one whose new place is
+    taken changes colour where it is. A tie is accepted.
 
     Args:
         eps: The number of pixels.
+        norm: Only ``"l0"``: the pixels that change in any channel.
         steps: The number of points to try for each image: by default 10,000, or what ``budget``
-            allows.
-        budget: The most queries for one image, in place of ``steps``.
+            allows. Give one of the two.
         alpha: Sets how many pixels move at once. By default 0.3 or, with a target, 0.1.
 
     Example:

@@ -22,9 +22,10 @@ from advnoise.threat.norms import NORMS, per_image, random_signs, unit
 from advnoise.threat.pixels import on_device
 from advnoise.threat.threat import Threat
 
-# The square's area halves at each of these ten-thousandths of the run.
-_HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
-_STEPS = 5000  # AutoAttack's
+# The paper's: the square's area halves at these queries, scaled to a run of this length.
+_HALVINGS, _SCHEDULE = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000), 10_000
+_TILES = 5  # the paper's: along each side of the first L2 change
+_STEPS, _AREA = 5000, 0.8  # AutoAttack's
 # Ours: the paper's least window of 9 pixels holds too little to move, but in a tiny image.
 _LEAST_L2_PIXELS, _TINY_IMAGE_SHARE = 25, 1 / 4
 _NO_PATCH = 1e-12  # ours: the length under which a bump has cancelled what was there
@@ -32,16 +33,33 @@ _NO_PATCH = 1e-12  # ours: the length under which a bump has cancelled what was 
 
 @dataclass(frozen=True, kw_only=True)
 class Square(BlackBoxAttack):
-    """The Square attack (`Andriushchenko et al., 2020 <https://arxiv.org/abs/1912.00049>`_), under
-    L-infinity or L2. It needs the model's scores alone.
+    r"""The Square attack (`Andriushchenko et al., 2020 <https://arxiv.org/abs/1912.00049>`_):
+    random search, with the model's scores alone.
 
-    Each query changes one random square, which is kept unless the margin falls. Under L2 a
-    square has at least 5 pixels a side, where the paper's has 3.
+    Each query changes the point u in one random square W, with a random sign s for each channel.
+    The change stands unless the margin falls (with a target, unless its cross-entropy rises). Under
+    L-infinity, a run starts from vertical stripes, and for the image x tries
+
+    .. math:: u_W = \text{clip}(x_W + \epsilon s)
+
+    Under L2, a second square V is emptied, and its part of the change :math:`\delta = u - x` moves
+    to W. With b a pair of opposed bumps of length one, each of the C channels gets
+
+    .. math::
+
+        v = \delta_W / \|\delta_W\| + s b
+
+        \delta_W \gets \frac{v}{\|v\|} \sqrt{\|\delta_{W \cup V}\|^2 + (\epsilon^2-\|\delta\|^2)/C}
+
+    The squares' area halves nine times during a run.
+
+    Departures from the paper: a tie is accepted, and signs that would change nothing are flipped.
+    Under L2 a square has at least 5 pixels a side, where the paper's has 3.
 
     Args:
+        norm: ``"linf"`` or ``"l2"``.
         steps: The number of points to try for each image: by default 5,000, or what ``budget``
-            allows.
-        budget: The most queries for one image, in place of ``steps``.
+            allows. Give one of the two.
         area: The share of the image that the first square covers.
 
     Example:
@@ -49,7 +67,7 @@ class Square(BlackBoxAttack):
     """
 
     steps: int | None = None
-    area: float = 0.8
+    area: float = _AREA
 
     norms: ClassVar[tuple[str, ...]] = ("linf", "l2")
 
@@ -66,9 +84,9 @@ class Square(BlackBoxAttack):
         return search.outcome(points)
 
 
-def area_at(progress: float, first: float = 0.8) -> float:
+def area_at(progress: float, first: float = _AREA) -> float:
     """The square's share of the image, this far into a run."""
-    return first / (1 << bisect_left(_HALVINGS, 10_000 * progress))
+    return first / (1 << bisect_left(_HALVINGS, _SCHEDULE * progress))
 
 
 def run_square(search: Search, areas: list[float], start: Tensor | None = None) -> Tensor:
@@ -146,7 +164,7 @@ class _MassMoves:
     """The L2 budget moves from one window into a pair of opposed bumps in another."""
 
     def first(self, like: Tensor, eps: float) -> Tensor:
-        height, width = (max(side // 5, 1) for side in like.shape[2:])
+        height, width = (max(side // _TILES, 1) for side in like.shape[2:])
         rows, columns = -(-like.shape[2] // height), -(-like.shape[3] // width)
         tiles = _bumps(like, height, width)[0].view(1, 1, height, width)
         change = torch.kron(random_signs(like, *like.shape[:2], rows, columns), tiles)

@@ -43,7 +43,7 @@ class AnnealedSteps(Algorithm[AnnealedState]):
     steps: int
     refining: bool
 
-    rough_share: ClassVar[float] = 0.9
+    rough_share: ClassVar[float] = 0.9  # ours
 
     def init(self, start: Tensor) -> AnnealedState:
         return AnnealedState(start, start.new_zeros(len(start)))

@@ -28,23 +28,37 @@ _FIRST_WINDOW, _WINDOW_DECREASE, _SHORTEST_WINDOW = 0.22, 0.03, 0.06
 
 @dataclass(frozen=True, kw_only=True)
 class APGD(Attack):
-    """Auto-PGD (`Croce and Hein, 2020 <https://arxiv.org/abs/2003.01690>`_): no step size to tune.
+    r"""Auto-PGD (`Croce and Hein, 2020 <https://arxiv.org/abs/2003.01690>`_): no step size to tune.
 
-    Under L-infinity and L2, with P the projection, a step is ``z = P(x + size * direction)`` and
-    then ``x' = P(x + 0.75 * (z - x) + 0.25 * (x - previous))``. The size starts at ``2 * eps``, and
-    halves where the loss stops rising.
+    Let L be the loss and P the projection into the ball and the bounds. A direction d is the sign
+    of a gradient under L-infinity, and the gradient over its length under L2:
 
-    Under L1 (`Croce and Hein, 2021 <https://arxiv.org/abs/2103.01208>`_), a step is
-    ``x' = P(x + size * sign(gradient) / n)`` on the n steepest values, where n follows the sparsity
-    of the best point, and P projects on the ball and the bounds together. The first 60 % of the
-    steps run at ``3 * eps`` and ``2 * eps``, and only find a start for the rest.
+    .. math::
 
-    Unlike the papers', an L2 or L1 step spends nothing on values that their bound holds back, and
-    an L-infinity or L2 run starts inside the ball, not on its surface.
+        z = P(u_t + \eta \, d(\nabla L(u_t)))
+
+        u_{t+1} = P(u_t + 0.75 (z - u_t) + 0.25 (u_t - u_{t-1}))
+
+    The step size starts at ``2 * eps``. At a checkpoint it halves, and the image goes back to its
+    best point, if at most 75 % of the steps since the last one raised the loss, or if neither the
+    size nor the best loss has changed.
+
+    Under L1 (`Croce and Hein, 2021 <https://arxiv.org/abs/2103.01208>`_), P is the exact projection
+    on the ball and the bounds together, and s holds the signs of the n steepest values, and zeros:
+
+    .. math:: u_{t+1} = P(u_t + \eta s / n)
+
+    n is two thirds of the values that the best point changes. The first 60 % of the steps run at
+    ``3 * eps`` and ``2 * eps``, and only find a start for the rest.
+
+    Departures from the papers: an L2 or L1 step spends nothing on values that their bound holds
+    back. An L-infinity or L2 run starts inside the ball, not on its surface, and the spread of an
+    L1 start scales with ``eps``. The cross-entropy is taken as its log-odds, which never underflow.
 
     Args:
-        steps: Gradients per run.
-        loss: As for :class:`BIM`.
+        norm: ``"linf"``, ``"l2"`` or ``"l1"``.
+        steps: Gradients per run. An image stops at its first success.
+        loss: ``"ce"``, ``"margin"``, ``"dlr"``, ``"mse"``, or a function, as for :class:`BIM`.
         rivals: If above zero, make one run towards each of this many likeliest wrong classes, on
             the images that still stand, with the targeted DLR loss. ``rivals=9`` is APGD-T.
         draws: Gradients to average in each step, for a randomised model.
@@ -150,7 +164,7 @@ class APGDSteps(Algorithm[APGDState]):
     steps: int
     published: bool = False
 
-    rough_share: ClassVar[float] = 0.7  # until the fourth checkpoint, after which steps are fine
+    rough_share: ClassVar[float] = 0.7  # ours: after the fourth checkpoint, steps are fine
 
     def init(self, threat: Threat, start: Tensor) -> APGDState:
         zero = start.new_zeros(len(start))

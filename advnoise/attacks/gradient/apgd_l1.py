@@ -97,7 +97,7 @@ class APGDL1Steps(Algorithm[APGDL1State]):
 
     steps: int
 
-    rough_share: ClassVar[float] = 0.5
+    rough_share: ClassVar[float] = 0.5  # ours
 
     def init(self, threat: Threat, start: Tensor) -> APGDL1State:
         start, zero = project_l1(threat, start), start.new_zeros(len(start))

@@ -20,11 +20,14 @@ from advnoise.threat.threat import Threat
 
 @dataclass(frozen=True, kw_only=True)
 class MinimalAttack(Attack):
-    """An attack that seeks the smallest change. ``eps`` is optional, and caps the result.
+    r"""An attack that seeks the smallest change, and so answers for every ``eps`` at once.
+
+    .. math:: \min_u \|u - x\| \quad \text{such that} \quad m(u) > 0
 
     Args:
-        refine: Forward passes spent at the end on bisecting between the original and the result
-            or, under L0, on putting changed pixels back.
+        eps: Optional. It caps the result, and :func:`~advnoise.evaluate` stops an image that is
+            within it.
+        refine: Forward passes spent at the end on bisecting between the original and the result.
     """
 
     eps: float = torch.inf
@@ -39,7 +42,7 @@ class MinimalAttack(Attack):
 
     @abstractmethod
     def approach(self, search: Search) -> Tensor:
-        """The algorithm, on an unbounded search that ranks by norm. It gives its last points."""
+        """The algorithm, on an unbounded ``search`` that ranks by norm. Give its last points."""
 
     def aim(self, goal: Goal) -> Goal:
         """The goal that :meth:`approach` is to reach."""

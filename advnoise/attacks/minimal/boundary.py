@@ -14,6 +14,8 @@ from advnoise.threat.threat import Threat
 
 CANDIDATES = 9
 """The wrong classes among the likeliest ten, as in DeepFool's reference code."""
+OVERSHOOT = 0.02
+"""How far past a linearised boundary to aim, as a share of the change: the DeepFool paper's."""
 
 
 class Boundary(NamedTuple):

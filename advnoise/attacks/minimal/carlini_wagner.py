@@ -31,27 +31,34 @@ _SAFETY = 2  # ours: the first constant, over the least that serves for the line
 
 @dataclass(frozen=True, kw_only=True)
 class CarliniWagner(MinimalAttack):
-    """The L2 attack of `Carlini and Wagner (2017) <https://arxiv.org/abs/1608.04644>`_.
+    r"""The L2 attack of `Carlini and Wagner (2017) <https://arxiv.org/abs/1608.04644>`_.
 
-    With pixels scaled to [0, 1] and written as ``(tanh(w) + 1) / 2``, Adam minimises
-    ``|change|^2 + c * max(confidence - margin, 0)`` over ``w``. A round starts from the original.
-    Each image's ``c`` grows tenfold until a round succeeds, and is then bisected.
+    With pixels scaled to [0, 1], x the image and m the margin, Adam minimises over w
 
-    Unlike the paper's, its tanh overhangs the bounds by a tenth and ``w`` is clipped to them, so
-    black and white pixels can move. The first ``c`` is estimated, each image aborts by itself, and
-    the default is 1,000 steps and not 10,000. :class:`FMN` needs far fewer gradients.
+    .. math::
+
+        \|u - x\|_2^2 + c \max(\text{confidence} - m(u), 0)
+
+        u = (1 + 1.1 \, \tanh(w)) / 2
+
+    A round starts from x. Each image's c grows tenfold until a round succeeds, and is then
+    bisected. :class:`FMN` needs far fewer gradients.
+
+    Departures from the paper: the tanh overhangs the bounds by a tenth and w is clipped to them, so
+    black and white pixels can move. The first c is estimated, each image aborts by itself, and the
+    default is 1,000 steps and not 10,000.
 
     Args:
+        norm: Only ``"l2"``.
         steps: The most gradients in each round. They are taken a whole tenth at a time.
-        rounds: The number of values of ``c``.
-        step_size: Adam's learning rate, in units of ``w``.
-        constant: The first ``c``. By default it comes from the linearised model, for each image,
-            so that the scale of the logits does not matter. The reference code has 0.001.
+        rounds: The number of values of c.
+        step_size: Adam's learning rate, in units of w.
+        constant: The first c. By default it comes from the linearised model, for each image, so
+            that the scale of the logits does not matter. The reference code has 0.001.
         confidence: The margin to reach, in logits: the paper's kappa. An image that cannot reach it
             gets its largest margin, and ``success`` tells only whether that meets the goal.
         abort_early: End an image's round when a tenth of the steps gains under 0.01 % and,
             unlike the paper, its search when a further successful round gains under 0.1 %.
-        refine: Forward passes spent at the end on bisecting between the original and the result.
 
     Example:
         >>> attack = advnoise.CarliniWagner(steps=50, rounds=3, confidence=1)

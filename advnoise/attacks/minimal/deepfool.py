@@ -8,7 +8,13 @@ from torch import Tensor
 
 from advnoise._helpers.settings import check_count
 from advnoise.attacks.minimal.base import MinimalAttack
-from advnoise.attacks.minimal.boundary import CANDIDATES, margins, nearest_boundary, rivals_of
+from advnoise.attacks.minimal.boundary import (
+    CANDIDATES,
+    OVERSHOOT,
+    margins,
+    nearest_boundary,
+    rivals_of,
+)
 from advnoise.backends.network import Probe
 from advnoise.engine.runner import Algorithm, run
 from advnoise.engine.search import Search
@@ -25,9 +31,27 @@ _Phase = Literal["linearise", "look"]
 
 @dataclass(frozen=True, kw_only=True)
 class DeepFool(MinimalAttack):
-    """DeepFool (Moosavi-Dezfooli et al., 2016): a small L2 or L-infinity change in a few steps.
+    r"""DeepFool (`Moosavi-Dezfooli et al., 2016 <https://arxiv.org/abs/1511.04599>`_): a small L2
+    or L-infinity change in a few steps.
+
+    Each step linearises, at the current point u, the lead :math:`m_j` of each candidate class over
+    the label, and crosses the nearest of their boundaries. With q the dual norm, d the gradient as
+    a step of size one, and z starting at the image x:
+
+    .. math::
+
+        r = \min_j |m_j(u)| / \|\nabla m_j(u)\|_q
+
+        z \gets \text{clip}(z + r \, d(\nabla m_j(u)))
+
+        u \gets \text{clip}(x + (1 + \text{overshoot}) (z - x))
+
+    Departures from the paper: points are clipped to the bounds, and r grows by a thousandth of the
+    change so far, where the reference code adds 0.0001. A bisection (``refine``) takes back what
+    the overshoot added.
 
     Args:
+        norm: ``"l2"`` or ``"linf"``.
         steps: The most linearisations per image.
         candidates: How many of the likeliest wrong classes to try. Each costs a backward pass.
         overshoot: How far past the boundary to aim, as a share of the whole change.
@@ -38,7 +62,7 @@ class DeepFool(MinimalAttack):
 
     steps: int = 50
     candidates: int = CANDIDATES
-    overshoot: float = 0.02
+    overshoot: float = OVERSHOOT
 
     norms: ClassVar[tuple[str, ...]] = ("linf", "l2")
 

@@ -29,18 +29,24 @@ _Phase = Literal["project", "look"]
 
 @dataclass(frozen=True, kw_only=True)
 class FAB(MinimalAttack):
-    """FAB (`Croce and Hein, 2020 <https://arxiv.org/abs/1907.02044>`_), under L2, L-infinity or L1.
+    r"""The fast adaptive boundary attack (`Croce and Hein, 2020 <https://arxiv.org/abs/1907.02044>`_).
 
     Each step linearises the boundary at the current point u, and finds the shortest moves onto
-    that plane within the bounds: ``d_u`` from u, and ``d_x`` from the original x. Then
-    ``u = (1 - a) * (u + 1.05 * d_u) + a * (x + 1.05 * d_x)``, with
-    ``a = min(0.1, |d_u| / (|d_u| + |d_x|))``. A point that meets the goal is recorded, and steps
-    back to ``x + 0.9 * (u - x)``.
+    that plane within the bounds: :math:`d_u` from u, and :math:`d_x` from the image x. Then
 
-    Unlike the paper's, it tries only the likeliest classes and chooses among them every fifth step,
-    makes no random restarts, and ends with a plain bisection (``refine``).
+    .. math::
+
+        a = \min(0.1, \|d_u\| / (\|d_u\| + \|d_x\|))
+
+        u \gets \text{clip}((1 - a) (u + 1.05 d_u) + a (x + 1.05 d_x))
+
+    A point that meets the goal is recorded, and steps back to :math:`x + 0.9 (u - x)`.
+
+    Departures from the paper: it tries only the likeliest classes and chooses among them every
+    fifth step, makes no random restarts, and ends with a plain bisection (``refine``).
 
     Args:
+        norm: ``"l2"``, ``"linf"`` or ``"l1"``.
         steps: Linearisations per run.
         candidates: Go to the nearest linearised boundary among this many of the likeliest wrong
             classes. By default, nine.

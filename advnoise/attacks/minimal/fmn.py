@@ -9,7 +9,7 @@ from torch import Tensor
 
 from advnoise._helpers.settings import check_count
 from advnoise.attacks.minimal.base import MinimalAttack, clearance
-from advnoise.attacks.minimal.boundary import Boundary, first_boundary
+from advnoise.attacks.minimal.boundary import OVERSHOOT, Boundary, first_boundary
 from advnoise.backends.network import Probe
 from advnoise.engine.runner import Algorithm, run
 from advnoise.engine.search import Search
@@ -21,18 +21,36 @@ from advnoise.threat.threat import Threat
 _LAST_RATE, _RATE_RANGE = 0.001, 0.05
 # So does the step, as a share of the radius. These are ours: the paper's step is absolute.
 _LAST_STEP, _STEP_RANGE = 0.01, 0.5
-_FIRST_OVERSHOOT = 1.02  # DeepFool's
 
 
 @dataclass(frozen=True, kw_only=True)
 class FMN(MinimalAttack):
-    """The fast minimum-norm attack (Pintor et al., 2021), under L2, L-infinity or L1.
+    r"""The fast minimum-norm attack (`Pintor et al., 2021 <https://arxiv.org/abs/2102.12827>`_).
+    One run gives a whole curve of accuracy against eps.
 
-    One run gives a whole curve of accuracy against eps. Unlike the paper's, the step is a share
-    of the current radius, so it needs no tuning, and the first step goes to the nearest
-    linearised boundary, as in :class:`DeepFool`.
+    It raises the margin m inside a ball of radius r round the image x. The ball shrinks while the
+    point u meets the goal, and else grows. With :math:`r^*` the smallest distance of a success so
+    far, q the dual norm, s the steepest step of a given size and :math:`P_r` the projection:
+
+    .. math::
+
+        r \gets \begin{cases}
+            \min(r^*, (1 - \gamma) r) & \text{if u meets the goal} \\
+            (1 + \gamma) r & \text{if an earlier point did} \\
+            (1 + \gamma) (\|u - x\| + |m| / \|\nabla m\|_q) & \text{otherwise}
+        \end{cases}
+
+        u \gets P_r(u + s(\nabla m, \alpha r))
+
+    Along a cosine, :math:`\gamma` falls from 0.051 to 0.001, and :math:`\alpha` from 0.51 to 0.01.
+
+    Departures from the paper: the step is the steepest in the attack's norm and a share of the
+    radius, so it needs no tuning. Until a success, it is at least the distance to the linearised
+    boundary, and the first goes to the nearest class, as in :class:`DeepFool`. Values that push
+    against a bound are left out of the gradient. For L0, use :class:`SigmaZero`.
 
     Args:
+        norm: ``"l2"``, ``"linf"`` or ``"l1"``.
         steps: The number of gradients.
 
     Example:
@@ -71,10 +89,10 @@ class FMNState(NamedTuple):
 class FMNSteps(Algorithm[FMNState]):
     steps: int
 
-    rough_share: ClassVar[float] = 0.5  # after that, its margins are as small as the rounding
+    rough_share: ClassVar[float] = 0.5  # ours: after that, margins are as small as the rounding
 
     def init(self, threat: Threat, boundary: Boundary, clearance: Tensor) -> FMNState:
-        radius = _FIRST_OVERSHOOT * boundary.distance
+        radius = (1 + OVERSHOOT) * boundary.distance
         points = _move(threat, threat.origin, boundary.normal, radius, radius)
         return FMNState(
             points, radius, torch.full_like(radius, torch.inf), torch.ones_like(radius), clearance

@@ -20,21 +20,34 @@ from advnoise.threat.goal import Goal
 from advnoise.threat.norms import per_image
 from advnoise.threat.objective import Objective
 
-# Logits are rescaled to this clean margin, so that the search does not depend on their scale.
-_CLEAN_MARGIN = 20
+# All are ours.
+_CLEAN_MARGIN = 20  # logits are rescaled to this, so that the search does not depend on their scale
+_FIRST_CONSTANT, _GROWTH = 10 / _CLEAN_MARGIN, 10
+_LEAST_MARGIN, _LEAST_LENGTH = 1e-12, 1e-6  # for an image on the boundary; the second of a pixel
+_PASSES_PER_STEP, _LEAST_GAIN = 2, 1e-4  # where SciPy ends a round: its maxfun and ftol
 
 
 @dataclass(frozen=True, kw_only=True)
 class LBFGS(MinimalAttack):
-    """Box-constrained L-BFGS (Szegedy et al., 2014): the smallest L2 change towards a class.
+    r"""Box-constrained L-BFGS (`Szegedy et al., 2014 <https://arxiv.org/abs/1312.6199>`_): the
+    smallest L2 change towards a class.
 
-    It minimises ``|change|^2 + c * cross_entropy`` and searches ``c`` for each image. Without a
-    target it aims at the nearest class. Each image has its own SciPy L-BFGS-B solver on the CPU;
-    their requests are gathered into one batch for the model, on its device.
+    For the image x, the logits f and a target t, it finds within the bounds
+
+    .. math:: \min_u \|u - x\|_2^2 / r^2 + c \, \text{CE}(s \, f(u), t)
+
+    Each image's c starts at 0.5, grows tenfold until a round succeeds, and is then bisected. Each
+    image has its own SciPy L-BFGS-B solver on the CPU; their requests are gathered into one batch
+    for the model, on its device.
+
+    Departures from the paper: the distance is squared, and measured in units of r, the distance to
+    the linearised boundary. s scales the clean margin to 20. So neither the scale of the pixels nor
+    that of the logits matters. Without a target, it aims at the nearest class.
 
     Args:
-        steps: The most solver iterations for each value of ``c``.
-        rounds: The number of values of ``c``.
+        norm: Only ``"l2"``.
+        steps: The most solver iterations for each value of c.
+        rounds: The number of values of c.
 
     Example:
         >>> result = advnoise.LBFGS(target=3, steps=5, rounds=2).run(model, images, labels)
@@ -58,10 +71,10 @@ class LBFGS(MinimalAttack):
         threat, goal = search.threat, search.goal
         boundary, rival = first_boundary(search)
         aim = replace(goal, target=rival) if goal.plain else goal
-        scale = _CLEAN_MARGIN / aim.margin(search.clean_logits).abs().clamp_min(1e-12)
+        scale = _CLEAN_MARGIN / aim.margin(search.clean_logits).abs().clamp_min(_LEAST_MARGIN)
         objective = Objective(_cross_entropy, (aim, scale))
         # The solver works in units of the estimated distance, where its first step is about right.
-        length = boundary.distance.maximum(1e-6 * threat.scale)
+        length = boundary.distance.maximum(_LEAST_LENGTH * threat.scale)
         unit = per_image(length, threat.origin)
         points, crossed = threat.origin, search.best.success.clone()
 
@@ -75,7 +88,7 @@ class LBFGS(MinimalAttack):
             return value, 2 * change + per_image(weight, change) * unit * threat.masked(gradient)
 
         low, high = ((bound - threat.origin) / unit for bound in threat.space.bounds)
-        weight = torch.full_like(length, 10 / _CLEAN_MARGIN)
+        weight = torch.full_like(length, _FIRST_CONSTANT)
         failed, worked = torch.zeros_like(weight), torch.full_like(weight, torch.inf)
         for _ in range(self.rounds):
             wanted = ~search.tracker.criterion.decided(search.best)
@@ -83,7 +96,7 @@ class LBFGS(MinimalAttack):
                 _solve_together(partial(evaluate, weight), low, high, wanted, self.steps)
             failed = torch.where(crossed, failed, weight)
             worked = torch.where(crossed, weight, worked)
-            weight = torch.where(worked.isfinite(), (failed + worked) / 2, weight * 10)
+            weight = torch.where(worked.isfinite(), (failed + worked) / 2, weight * _GROWTH)
         return points
 
 
@@ -112,7 +125,7 @@ def _solve_together(
 
         try:
             box = Bounds(*(limit[row].flatten().cpu().double().numpy() for limit in (low, high)))
-            options = {"maxiter": steps, "maxfun": 2 * steps, "ftol": 1e-4}
+            options = {"maxiter": steps, "maxfun": _PASSES_PER_STEP * steps, "ftol": _LEAST_GAIN}
             minimize(
                 ask, np.zeros_like(box.lb), jac=True, method="L-BFGS-B", bounds=box, options=options
             )

@@ -7,6 +7,7 @@ from advnoise._helpers.sorting import ascending_order
 from advnoise.threat.norms import Norm
 from advnoise.threat.pixels import Bounds
 
+# Both are ours.
 _FAR = 1e18  # stands in for a missing bound, and leaves room for products in float32
 _FLAT = 1e-12  # a slope under this share of the steepest counts as none
 

@@ -28,18 +28,32 @@ _LAST_STEP, _FIRST_THRESHOLD, _THRESHOLD_RATE = 0.4, 0.5, 0.03
 
 @dataclass(frozen=True, kw_only=True)
 class SigmaZero(MinimalAttack):
-    """`Sigma-zero <https://arxiv.org/abs/2402.01879>`_ (Cinà et al., 2025): the fewest pixels.
+    r"""Sigma-zero (`Cinà et al., 2025 <https://arxiv.org/abs/2402.01879>`_): the fewest pixels.
 
-    Adam raises the margin until the goal is met, and while it is met lowers
-    ``sum(d^2 / (d^2 + 0.001))``, where ``d`` is each pixel's change. After a step, pixels with
-    ``d`` under a threshold go back. The threshold rises while the goal is met, and else falls.
+    With pixels scaled to [0, 1] and :math:`d_i` the change of pixel i, Adam raises the margin m
+    until the goal is met, and while it is met lowers a smooth count of the changed pixels:
 
-    Unlike the paper's, it counts pixels and not values: ``d`` is the root mean square over the
-    channels. The two terms take turns and are not added, so the logits' scale does not matter.
-    The gradient leaves out values that push against a bound. The threshold starts higher and moves
-    faster, and the step ends larger.
+    .. math::
+
+        g = \begin{cases}
+            -\nabla \sum_i d_i^2 / (d_i^2 + 0.001) & \text{if u meets the goal} \\
+            \nabla m(u) & \text{otherwise}
+        \end{cases}
+
+        u \gets \text{clip}(u + \eta \, \text{Adam}(g / \|g\|_\infty))
+
+    Then pixels with :math:`d_i < \tau` go back. That threshold starts at 0.5, rises by
+    :math:`0.03 \eta` while the goal is met, and else falls by as much. :math:`\eta` falls from 1 to
+    0.4 along a cosine.
+
+    Departures from the paper: it counts pixels and not values, so :math:`d_i` is the root mean
+    square over the channels. The two terms take turns and are not added, so the logits' scale does
+    not matter. The gradient leaves out values that push against a bound. The threshold starts
+    higher and moves faster, and the step ends larger.
 
     Args:
+        eps: Optional. The most pixels to change. :func:`evaluate` stops an image that is within it.
+        norm: Only ``"l0"``: the pixels that change in any channel.
         steps: The number of gradients.
         refine: Forward passes spent at the end on putting changed pixels back, one at a time.
 
@@ -99,7 +113,7 @@ class SigmaZeroSteps(Algorithm[SigmaZeroState]):
 
     steps: int
 
-    rough_share: ClassVar[float] = 0.8  # the rest finds the points that only just meet the goal
+    rough_share: ClassVar[float] = 0.8  # ours: the rest finds points that just meet the goal
 
     def init(self, threat: Threat, clearance: Tensor, start: Tensor | None) -> SigmaZeroState:
         points = threat.origin if start is None else threat.clip(start)
