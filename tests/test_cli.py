@@ -5,15 +5,20 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import fields
 from itertools import count
 
 import pytest
+import timm
 import torch
+from torch.utils.data import DataLoader
 
 import advnoise
 from advnoise import cli
+from advnoise.cli.options import Method
 from tests.data.files import lay_out
 from tests.helpers import error, small_network, small_problem, torchrun
+from tests.test_own_models import save_clip
 
 MODEL = "tests.helpers:small_network"
 
@@ -193,3 +198,88 @@ def test_imagenet_a_is_scored_on_its_own_classes(run, command, tmp_path, monkeyp
     extra = {"attack": out, "universal": [*out, "--budget", 4, "--test", folder]}.get(command, [])
     output = run(command, folder, "-m", "net", "--eps", "1/255", "--json", *extra)
     assert rate(output) == 0
+
+
+def test_version_and_traceback(run, files):
+    assert run("--version") == f"advnoise {advnoise.__version__}\n"
+    for arguments in (["--traceback", "evaluate", *files], ["evaluate", *files, "--traceback"]):
+        with pytest.raises(ValueError, match="--steps has no effect"):
+            run(*arguments, "--steps", 3)
+
+
+@pytest.fixture
+def normalised(files, tmp_path, problem):
+    """The same classifier with weights for other images, and a file that builds it."""
+    model = problem[0]
+    with torch.no_grad():
+        model[0].weight /= torch.tensor([4, 4, 5]).view(3, 1, 1)
+    torch.save(model.state_dict(), tmp_path / "other.pt")
+    (tmp_path / "my net.py").write_text("from tests.helpers import small_network as build")
+    return [files[0], "-m", f"{tmp_path / 'my net.py'}:build", "--weights", tmp_path / "other.pt"]
+
+
+@pytest.mark.parametrize(
+    "std",
+    [["0.25,0.25,1/5"], ["0.25", "0.25", "0.2"], ["[0.25,", "0.25,", "0.2]"], ["(.25, .25, .2)"]],
+    ids=" ".join,
+)
+@pytest.mark.parametrize("command", ["evaluate", "transfer"])
+def test_a_builder_gets_its_mean_and_std(run, normalised, command, std):
+    arguments = [command, *normalised, "-a", "fgsm", "--eps", 0, "--json"]
+    assert "normalises nothing" in run(*arguments)
+    assert rate(run(*arguments, "--std", *std, "--mean", 0), "clean_error") == 0
+
+
+def test_fine_tuned_weights_are_scored_on_their_class_folders(run, tmp_path):
+    network = timm.create_model("test_resnet", num_classes=2).eval()
+    network.fc.bias.data = torch.tensor([100.0, 0])
+    torch.save(network.state_dict(), tmp_path / "pets.pt")
+    (tmp_path / "classes.txt").write_text("dog\ncat\n")
+    folder = lay_out(tmp_path / "pets", "cat/a.png", "cat/b.png", "cat/c.png", "dog/a.png")
+    arguments = [folder, "-m", "test_resnet", "--weights", tmp_path / "pets.pt", "--size", 32]
+    assert rate(run("evaluate", *arguments, "--json")) == 0.25
+    assert (
+        rate(run("evaluate", *arguments, "--classes", tmp_path / "classes.txt", "--json")) == 0.75
+    )
+
+
+def test_transfer_gives_each_model_the_options_that_apply_to_it(run, files, tmp_path):
+    clip = save_clip(tmp_path / "clip")
+    arguments = ["transfer", *files, "-m", clip, "--classes", tmp_path / "classes.txt", "--json"]
+    arguments += ["-a", "square", "--eps", 0, "--budget", 3, "--mean", 0, "--std", 1]
+    with pytest.warns(advnoise.AdvnoiseWarning, match="chance"):
+        output = run(*arguments, "--weights", "-", "--prompt", "a {}")
+    assert rate(output, "clean_error", target=f"{MODEL} ({files[4]})") == 0
+    assert "where the class's name goes" in run(*arguments, "--prompt", "a")
+    assert "once for each" in run(*arguments, "--weights", "-", "--weights", "-")
+    assert "--prompt has no effect" in run("transfer", *files, "--eps", 0, "--prompt", "a {}")
+
+
+def test_every_attack_of_the_package_can_be_chosen():
+    exported = {name: getattr(advnoise, name) for name in advnoise.__all__}
+    attacks = {
+        name
+        for name, one in exported.items()
+        if isinstance(one, type) and issubclass(one, advnoise.Attack)
+    }
+    assert attacks - {"Attack", "Cascade", "Custom", "Restarts"} == set(Method.__members__)
+
+
+@pytest.mark.filterwarnings("ignore::advnoise.AdvnoiseWarning")
+@pytest.mark.parametrize("method", Method, ids=lambda method: method.value)
+def test_every_attack_runs_with_its_norm_and_effort(run, files, problem, method):
+    build, model = getattr(advnoise, method.name), problem[0]
+    loader = DataLoader(advnoise.data.ImageFolder(files[0], model), 32)
+    norm = build.norms[0 if method.name == "OnePixel" else -1]
+    eps = {"linf": 0.05, "l2": 1, "l1": 10, "l0": 8}[norm]
+    if method.name in ("AutoAttack", "WorstCase"):
+        eps *= 8  # they end once every image is broken
+    settings, known = {"norm": norm, "eps": eps}, {field.name for field in fields(build)}
+    if "budget" in known:
+        settings["budget"] = 120
+    elif "steps" in known:
+        settings["steps"] = 5
+    options = [word for name, value in settings.items() for word in (f"--{name}", value)]
+    output = run("evaluate", *files, "-a", method.value.upper(), *options, "--topk", 1, "--json")
+    expected = advnoise.evaluate(model, loader, build(**settings), topk=1, seed=0)
+    assert rate(output) == expected.error[1]

@@ -1,5 +1,6 @@
 """The options that several commands share, and how they are parsed."""
 
+import re
 from enum import Enum
 from fractions import Fraction
 from pathlib import Path
@@ -17,6 +18,12 @@ def fraction(text: str | float) -> float:
         raise BadParameter(f"write a number or a fraction such as 8/255, not {text!r}") from None
 
 
+def per_channel(texts: list[str] | None) -> list[float] | None:
+    """Read ``0.485,0.456,0.406``, also in brackets or spread over several options."""
+    words = re.split(r"[\s,()\[\]]+", " ".join(texts or ()))
+    return [fraction(word) for word in words if word] if texts else None
+
+
 def class_or_name(text: str | None) -> int | str | None:
     return int(text) if text is not None and text.lstrip("-").isdigit() else text
 
@@ -32,15 +39,29 @@ Method = Enum(  # type: ignore[misc]
     | {"RayS": "rays", "CGBA": "cgba"},
 )
 
-MODEL_HELP = "A torchvision, timm or Hugging Face name, or your own module:function."
+MODEL_HELP = "A torchvision, timm or Hugging Face name, or your own file.py:function."
 
 Images = Annotated[Path, Argument(help="Class folders, a flat folder, or one image.")]
 Model = Annotated[str, Option("--model", "-m", help=MODEL_HELP)]
-Weights = Annotated[Path | None, Option(help="A state dict for your own module:function.")]
+Weights = Annotated[Path | None, Option(help="Your own checkpoint. It may have other classes.")]
 LabelFile = Annotated[Path | None, Option(help="A CSV or text file of file names and labels.")]
 Classes = Annotated[Path | None, Option(help="A text file of class names, a line per output.")]
+Mean = Annotated[
+    list[str] | None,
+    Option(metavar="NUMBERS", help="Subtracted in training, as in 0.485,0.456,0.406. 0 for none."),
+]
+Std = Annotated[
+    list[str] | None,
+    Option(metavar="NUMBERS", help="Divided by in training, as in 0.229,0.224,0.225. 1 for none."),
+]
+Prompt = Annotated[
+    list[str] | None, Option(help='For CLIP, as in "a photo of a {}." Repeat it to average.')
+]
 Size = Annotated[int | None, Option(min=1, help="The side to crop to. By default, the model's.")]
-AttackName = Annotated[Method | None, Option("--attack", "-a", help="The attack. By default, pgd.")]
+AttackName = Annotated[
+    Method | None,
+    Option("--attack", "-a", case_sensitive=False, help="The attack. By default, pgd."),
+]
 Eps = Annotated[
     float | None, Option(parser=fraction, metavar="NUMBER", help="The bound, as in 8/255.")
 ]

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 import advnoise
-from advnoise.cli.options import Method, class_or_name
-from advnoise.data.class_names import read_class_names
+from advnoise.cli.options import Method, class_or_name, per_channel
 from advnoise.data.ranks import rank
-from advnoise.models.loading import names_function
+from advnoise.models.builders import names_function
+from advnoise.models.loading import names_clip
 from advnoise.tables import Tabular
 
 
@@ -33,28 +34,60 @@ class Runtime:
         """On a CPU, workers would only take cores from the model."""
         return 0 if self.device.type == "cpu" else min(8, os.cpu_count() or 1)
 
+    @property
+    def writes(self) -> bool:
+        """Rank 0 alone prints and saves, so other nodes need not have the place."""
+        return rank() == 0
+
     def model(
-        self, name: str, weights: Path | None = None, classes: Path | None = None
+        self,
+        name: str,
+        weights: Path | None = None,
+        classes: Path | None = None,
+        mean: list[str] | None = None,
+        std: list[str] | None = None,
+        prompt: list[str] | None = None,
+        size: int | None = None,
     ) -> nn.Module:
         sys.path.insert(0, "")  # as with python -m, the user's module may lie in the current folder
-        model = advnoise.models.load(name, weights=weights, device=self.device)
-        if classes is not None:
-            vars(model)["class_names"] = read_class_names(classes)
-        return model
+        # Any other network keeps its own size, and --size is only that of the files.
+        fine_tuned = weights is not None and not names_function(name) and not names_clip(name)
+        return advnoise.models.load(
+            name,
+            weights=weights,
+            class_names=classes,
+            mean=per_channel(mean),
+            std=per_channel(std),
+            size=size if fine_tuned else None,
+            prompt=prompt or None,
+            device=self.device,
+        )
 
     def models(
-        self, names: list[str], weights: list[Path], classes: Path | None
+        self,
+        names: list[str],
+        weights: list[Path],
+        classes: Path | None,
+        mean: list[str] | None,
+        std: list[str] | None,
+        prompt: list[str] | None,
+        size: int | None,
     ) -> dict[str, nn.Module]:
-        own = [index for index, name in enumerate(names) if names_function(name)]
-        if weights and len(weights) != len(own):
-            raise ValueError(
-                f"Give --weights once for each of the {len(own)} module:function models."
+        """Several networks, each with those of the options that apply to it."""
+        files = _checkpoints(names, weights)
+        own = [i for i, name in enumerate(names) if i in files or names_function(name)]
+        means, stds = _shared_out("mean", mean, own), _shared_out("std", std, own)
+        clips = [name for name in names if prompt and names_clip(name)]
+        if not clips:
+            refuse("without a CLIP model", prompt=prompt or None)
+        networks = {}
+        for i, name in enumerate(names):
+            texts = prompt if name in clips else None
+            network = self.model(
+                name, files.get(i), classes, means.get(i), stds.get(i), texts, size
             )
-        files = dict(zip(own, weights, strict=False))
-        return {
-            f"{name} ({files[i]})" if i in files else name: self.model(name, files.get(i), classes)
-            for i, name in enumerate(names)
-        }
+            networks[f"{name} ({files[i]})" if i in files else name] = network
+        return networks
 
     def save(
         self,
@@ -64,7 +97,7 @@ class Runtime:
         source: str,
         announce: bool = True,
     ) -> None:
-        if rank() == 0:
+        if self.writes:
             facts: dict[str, Any] = {"eps": recipe.radius, "norm": recipe.norm, "source": source}
             advnoise.io.save_noise(noise, path, **facts)
             if announce:
@@ -81,13 +114,13 @@ class Runtime:
         classes = getattr(images, "dataset", images).scored_classes if images else None
         if classes is None:
             return model
-        if rank() == 0:
+        if self.writes:
             note = f"Only the data set's {len(classes)} classes compete, as is usual for it."
             print(note, file=sys.stderr)
         return advnoise.models.Restricted(model, classes)
 
     def show(self, result: Tabular) -> None:
-        if rank() == 0:
+        if self.writes:
             print(result.to_json() if self.as_json else result)
 
 
@@ -136,3 +169,26 @@ def refuse(reason: str, **options: Any) -> None:
 def check_new(path: Path) -> None:
     if path.exists():
         raise FileExistsError(f"{path} exists already. Choose another --out.")
+
+
+def _checkpoints(names: list[str], weights: list[Path]) -> dict[int, Path]:
+    """The file of each model that has one, by its place."""
+    functions = [i for i, name in enumerate(names) if names_function(name)]
+    places = functions if len(weights) == len(functions) else range(len(names))
+    if weights and len(weights) != len(places):
+        raise ValueError(
+            f"Give --weights once for each of the {len(names)} models, with - for one that keeps "
+            f"its own, or once for each of the {len(functions)} functions among them."
+        )
+    return {i: path for i, path in zip(places, weights, strict=False) if str(path) != "-"}
+
+
+def _shared_out(option: str, values: list[str] | None, own: list[int]) -> dict[int, list[str]]:
+    """An option's value for each of the user's own models."""
+    if not values:
+        return {}
+    if not own:
+        refuse("without a function or --weights", **{option: values})
+    if len(values) not in (1, len(own)):
+        raise ValueError(f"Give --{option} once, or once for each of your own {len(own)} models.")
+    return {i: [value] for i, value in zip(own, cycle(values))}

@@ -51,12 +51,18 @@ class _PlainDict:
 
 def load_weights(network: nn.Module, path: str | os.PathLike[str]) -> None:
     """Give the network every one of its weights from a file, or say why they do not fit."""
-    saved = _read(path)
     # The file is usually that of the network within these wrappers.
     network = getattr(network, "_orig_mod", network)
     inner = all(key.startswith("network.") for key in network.state_dict())
     if isinstance(network, Preprocessed) and inner:
         network = getattr(network.network, "_orig_mod", network.network)
+    fill(network, network_state(network, read_checkpoint(path), path), path)
+
+
+def network_state(
+    network: nn.Module, saved: Mapping[str, Any], path: str | os.PathLike[str]
+) -> Mapping[str, Any]:
+    """The part of a checkpoint that is this network's, under the network's own keys."""
     own = network.state_dict()
     versions = {f"{name}.": entry for name, entry in getattr(saved, "_metadata", {}).items()}
     if not any(_COMPILED in key for key in own):
@@ -73,13 +79,17 @@ def load_weights(network: nn.Module, path: str | os.PathLike[str]) -> None:
     state._metadata = {name[:-1]: entry for name, entry in _under(prefix, versions).items()}
     if not versions and own.keys() == state.keys():
         state._metadata = getattr(own, "_metadata", {})
+    return state  # type: ignore[no-any-return]
+
+
+def fill(network: nn.Module, state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     try:
         network.load_state_dict(state)
     except (RuntimeError, ValueError) as error:
         raise ValueError(f"{path} does not fit the network. {error}") from None
 
 
-def _read(path: str | os.PathLike[str]) -> Mapping[str, Any]:
+def read_checkpoint(path: str | os.PathLike[str]) -> Mapping[str, Any]:
     stand_ins: list[Any] = [(_Ignored, name) for name in _RECORDS]
     stand_ins += [(_PlainDict, name) for name in _DICTS]
     try:

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from advnoise.models.normalization import inherit
+
 Model = nn.Module | Callable[[Tensor], Any]
 
 
@@ -17,6 +19,7 @@ class Function(nn.Module):
         super().__init__()
         self.function = function
         self.class_names = getattr(function, "class_names", None)
+        inherit(self, function)
 
     def forward(self, images: Tensor) -> Any:
         if images.requires_grad:

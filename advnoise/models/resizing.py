@@ -14,8 +14,9 @@ class Resizing:
     """A resize and a centre crop. The default is ImageNet's usual one, as in torchvision.
 
     Args:
-        resize, crop: Each a side, or (height, width). For images of another size than ``crop``,
-            ``resize`` changes in proportion.
+        resize: A side, or (height, width). For images of another size than ``crop``, it changes
+            in proportion.
+        crop: A side, or (height, width).
         interpolation: The name of a Pillow filter, such as ``"bilinear"`` or ``"bicubic"``.
         mode: As timm's ``crop_mode``. The image covers ``resize`` (``"center"``), is stretched to
             it (``"squash"``), or fits within it (``"border"``).

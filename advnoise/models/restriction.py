@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from advnoise.models import outputs
+from advnoise.models.normalization import inherit
 from advnoise.models.readout import Readout
 
 _IMAGENET_CLASSES = 1000
@@ -40,6 +41,7 @@ class Restricted(nn.Module):
         if len(kept) < 2 or kept[0] < 0 or kept[-1] >= count:
             raise ValueError(f"classes must hold at least two indices, from 0 to {count - 1}.")
         self.network = network
+        inherit(self, network)
         device = next(network.parameters(), torch.empty(0)).device
         self.register_buffer("absent", torch.ones(count, dtype=torch.bool, device=device), False)
         self.absent[kept] = False

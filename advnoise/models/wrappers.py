@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from advnoise.models import outputs
+from advnoise.models.normalization import PLAIN, PerChannel, inherit, normalization_of
 from advnoise.models.readout import Readout
 from advnoise.models.resizing import Resizing, resizing_of
 from advnoise.threat.pixels import widened
@@ -17,7 +18,9 @@ class Preprocessed(nn.Module):
 
     Args:
         network: Takes normalised images. They are cast to the dtype of its weights.
-        mean, std: One value, or one per channel in the network's order.
+        mean: One value, or one per channel in the network's order. By default the one that
+            :func:`declare_normalization` gave the network, or else 0.
+        std: Likewise, or else 1.
         size: The side, or (height, width), to resize other images to. By default, the crop of
             ``resizing`` if that is given.
         class_names: One per output, so that a target can be given by name.
@@ -38,8 +41,8 @@ class Preprocessed(nn.Module):
     def __init__(
         self,
         network: nn.Module,
-        mean: float | Sequence[float] = 0,
-        std: float | Sequence[float] = 1,
+        mean: PerChannel | None = None,
+        std: PerChannel | None = None,
         size: int | Sequence[int] | None = None,
         class_names: Sequence[str] | None = None,
         *,
@@ -57,8 +60,11 @@ class Preprocessed(nn.Module):
         )
         inherited = getattr(network, "class_names", None)
         self.class_names = class_names or (inherited[1:] if inherited and background else inherited)
+        stated = 0 if mean is None else mean, 1 if std is None else std
+        given = None if mean is None and std is None else stated
+        normalization = normalization_of(network, given=given) or PLAIN
         like = widened(first_weight(network, torch.empty(0)).new_empty(0))
-        for name, values in (("mean", mean), ("std", std)):
+        for name, values in zip(("mean", "std"), normalization, strict=True):
             self.register_buffer(name, torch.as_tensor(values).to(like).view(-1, 1, 1), False)
         self.training = network.training
 
@@ -80,6 +86,9 @@ class Preprocessed(nn.Module):
 class Ensemble(nn.Module):
     """The mean of several networks' logits, as one network.
 
+    Args:
+        networks: The networks, or lists of them. They have the same classes in the same order.
+
     Example:
         >>> ensemble = advnoise.models.Ensemble(model, model)
         >>> adversarial = advnoise.bim(ensemble, images, labels, eps=4 / 255)
@@ -95,6 +104,7 @@ class Ensemble(nn.Module):
         if not self.networks:
             raise ValueError("An ensemble needs at least one network.")
         self.class_names = getattr(self.networks[0], "class_names", None)
+        inherit(self, *self.networks)
         self._readouts: dict[nn.Module, Readout] = {}
         recipes = [(getattr(one, "input_size", None), resizing_of(one)) for one in self.networks]
         if all(recipe == recipes[0] for recipe in recipes):
@@ -111,6 +121,22 @@ class Ensemble(nn.Module):
         if network not in self._readouts:  # once, because it reads the scores on the host
             self._readouts[network] = Readout.find(values, scores, images)
         return self._readouts[network].logits(values)
+
+
+def input_shape(model: nn.Module) -> tuple[int, tuple[int, ...] | None]:
+    """The channels of a network's first convolution, and its image size if it states one.
+
+    Args:
+        model: Any module. It states a size in its attribute ``input_size``.
+
+    Example:
+        >>> advnoise.models.input_shape(advnoise.models.Preprocessed(model, size=32))
+        (3, (32, 32))
+    """
+    first = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
+    size = getattr(model, "input_size", None)
+    size = (size, size) if isinstance(size, int) else size and tuple(size)[-2:]
+    return 1 if first is not None and first.in_channels == 1 else 3, size
 
 
 def first_weight(network: nn.Module, default: Tensor) -> Tensor:

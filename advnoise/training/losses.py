@@ -1,4 +1,4 @@
-"""Pieces for your own training loop. Attacks run in eval mode, and the update in yours."""
+"""Losses on adversarial images."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -9,22 +9,20 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from advnoise._helpers.freezing import frozen
-from advnoise._helpers.settings import check_choice, check_positive, with_settings
+from advnoise._helpers.settings import with_settings
 from advnoise.attacks.base import AnyAttack, as_attack
 from advnoise.attacks.gradient.bim import BIM, PGD
-from advnoise.data.ranks import Ranks
 from advnoise.engine.search import Search
 from advnoise.models import outputs
 from advnoise.models.readout import Readout
 from advnoise.threat.labels import Labels, as_labels
 from advnoise.threat.losses import log_odds
-from advnoise.threat.noise import apply_noise, check_noise
-from advnoise.threat.norms import LENGTHS, NORMS, NormName, per_image
+from advnoise.threat.norms import NormName, per_image
 from advnoise.threat.objective import Objective
-from advnoise.threat.pixels import Bounds, Normalization, PixelSpace, widened
-from advnoise.threat.threat import check_eps
+from advnoise.threat.pixels import Bounds, Normalization, widened
 
 _TRADES_JITTER = 0.001  # the reference code's, for pixels in [0, 1]
+_FAST_STEP = 1.25  # Wong et al.'s, as a share of eps
 
 
 def adversarial_loss(
@@ -57,127 +55,77 @@ def adversarial_loss(
 
 
 def trades_loss(
-    model: nn.Module, images: Tensor, labels: Labels, *, beta: float = 6, **settings: Any
+    model: nn.Module,
+    images: Tensor,
+    labels: Labels,
+    *,
+    eps: float,
+    beta: float = 6,
+    norm: NormName = "linf",
+    steps: int = 10,
+    step_size: float | None = None,
+    bounds: Bounds = (0, 1),
+    normalization: Normalization | None = None,
+    seed: int | None = None,
+    **settings: Any,
 ) -> Tensor:
     """TRADES (Zhang et al., 2019): clean cross-entropy plus ``beta`` times the worst divergence.
 
     Args:
-        model, images, labels: As for :func:`adversarial_loss`.
+        model: The network, or its ``DistributedDataParallel`` wrapper.
+        images: A batch, on the model's device.
+        labels: Class indices, or rows of class shares from mixup.
+        eps: The largest change, in pixel units.
         beta: The weight of KL(clean, adversarial).
-        settings: ``eps`` and any other setting of :class:`~advnoise.BIM`, for the inner attack.
+        norm: ``"linf"``, ``"l2"`` or ``"l1"``.
+        steps: The gradients of the inner attack.
+        step_size: In pixel units. By default ``2.5 * eps / steps``.
+        bounds: The range of the pixels.
+        normalization: ``(mean, std)``, if the images are normalised and the model does not say so.
+        seed: Leave it unset in training, or every step draws the same start.
+        settings: Any other setting of :class:`~advnoise.BIM`, such as ``mask`` or ``draws``.
 
     Example:
         >>> advnoise.training.trades_loss(model, images, labels, eps=8 / 255).backward()
     """
-    adversarial = _Divergence(**settings)(model, images, labels)
+    if unused := sorted(settings.keys() & {"loss", "target", "random_start"}):
+        raise ValueError(f"{unused[0]} has no effect on TRADES, which has its own loss and start.")
+    settings |= {"bounds": bounds, "normalization": normalization, "seed": seed}
+    attack = _Divergence(eps=eps, norm=norm, steps=steps, step_size=step_size, **settings)
+    adversarial = attack(model, images, labels)
     clean, attacked = _both(model, images, adversarial)
     return (_cross_entropy(clean, _wanted(labels, images)) + beta * _kl(attacked, clean)).mean()
 
 
-def fast_fgsm(eps: float, **settings: Any) -> PGD:
+def fast_fgsm(
+    eps: float,
+    *,
+    step_size: float | None = None,
+    norm: NormName = "linf",
+    bounds: Bounds = (0, 1),
+    normalization: Normalization | None = None,
+    **settings: Any,
+) -> PGD:
     """The attack of fast adversarial training (Wong et al., 2020): a random start and one step.
 
     Robustness from it can collapse within an epoch, so watch a PGD evaluation while training.
+
+    Args:
+        eps: The largest change, in pixel units.
+        step_size: By default ``1.25 * eps``, as in the paper.
+        norm: ``"linf"``, ``"l2"`` or ``"l1"``.
+        bounds: The range of the pixels.
+        normalization: ``(mean, std)``, if the images are normalised and the model does not say so.
+        settings: Any other setting of :class:`~advnoise.PGD`.
 
     Example:
         >>> attack = advnoise.training.fast_fgsm(eps=8 / 255)
         >>> advnoise.training.adversarial_loss(model, images, labels, attack).backward()
     """
-    preset: dict[str, Any] = {"steps": 1, "step_size": 1.25 * eps}
-    return PGD(eps=eps, **(preset | settings))
-
-
-class UniversalLayer(nn.Module):
-    """An input layer that adds one noise, and learns it from the network's own backward pass.
-
-    Each backward pass moves the noise one step up the loss. The noise is a buffer: it is in the
-    ``state_dict``, and needs no optimiser. In eval mode the layer does nothing.
-
-    Args:
-        shape: The shape of one image.
-        eps: The bound, in pixel units.
-        step_size: By default, ``eps``.
-        norm, bounds, normalization: As for :class:`~advnoise.Attack`.
-        distributed: Under ``torch.distributed``, average the noise's gradient over the ranks.
-
-    Example:
-        >>> layer = advnoise.training.UniversalLayer((3, 32, 32), eps=8 / 255)
-        >>> extended = torch.nn.Sequential(layer, model).train()
-        >>> torch.nn.functional.cross_entropy(extended(images), labels).backward()
-        >>> bool(layer.noise.any())
-        True
-    """
-
-    noise: Tensor
-
-    def __init__(
-        self,
-        shape: tuple[int, ...],
-        *,
-        eps: float,
-        step_size: float | None = None,
-        norm: NormName = "linf",
-        bounds: Bounds = (0, 1),
-        normalization: Normalization | None = None,
-        distributed: bool = True,
-    ) -> None:
-        super().__init__()
-        check_choice("norm", norm, LENGTHS)
-        self.space = PixelSpace(bounds, normalization)
-        check_eps(eps, NORMS[norm], self.space)
-        check_positive("step_size", step_size)
-        self.eps, self.step_size = eps, step_size or eps
-        self.norm, self.distributed = norm, distributed
-        self.register_buffer("noise", torch.zeros(shape))
-
-    def forward(self, images: Tensor) -> Tensor:
-        if not self.training:
-            return images
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.forward)(images)  # type: ignore[no-any-return]
-        noisy = apply_noise(images, self.noise, **vars(self.space))
-        if not torch.is_grad_enabled():
-            return noisy
-        noisy.requires_grad_().register_hook(self._ascend)
-        # The second term keeps any layers before this one learning.
-        return noisy + (images - images.detach()) if images.requires_grad else noisy.clone()
-
-    def _ascend(self, gradient: Tensor) -> None:
-        total = self.space.pixel_gradient(gradient.float(), gradient.float()).sum(0, keepdim=True)
-        total = Ranks.of(self.distributed).mean(total)
-        # A direction ignores GradScaler's factor. An overflowed step is skipped, as it skips it.
-        norm = NORMS[self.norm]
-        step = torch.where(total.isfinite().all(), norm.direction(total), 0)
-        self.noise.copy_(norm.project(self.noise + self.step_size * step, self.eps)[0])
-
-
-class AddNoise(nn.Module):
-    """A torchvision transform that adds a fixed noise to a float image, before ``Normalize``.
-
-    Args:
-        noise: Shaped like one image.
-        probability: The chance that a call adds it.
-        bounds: The range of the pixels.
-
-    Example:
-        >>> advnoise.training.AddNoise(noise, probability=0.5)(images[0]).shape
-        torch.Size([3, 32, 32])
-    """
-
-    noise: Tensor
-
-    def __init__(self, noise: Tensor, *, probability: float = 1, bounds: Bounds = (0, 1)) -> None:
-        super().__init__()
-        check_noise(noise, PixelSpace(bounds))
-        if not 0 <= probability <= 1:
-            raise ValueError(f"probability must lie in [0, 1], not {probability}.")
-        self.probability, self.bounds = probability, bounds
-        self.register_buffer("noise", noise.detach().cpu().clone())  # workers cannot use CUDA
-
-    def forward(self, image: Tensor) -> Tensor:
-        if torch.rand(()) >= self.probability:
-            return image
-        return apply_noise(image, self.noise, bounds=self.bounds)
+    step_size = _FAST_STEP * eps if step_size is None else step_size
+    settings |= {"bounds": bounds, "normalization": normalization}
+    settings.setdefault("steps", 1)
+    return PGD(eps=eps, step_size=step_size, norm=norm, **settings)
 
 
 @dataclass(frozen=True, kw_only=True)
