@@ -84,6 +84,12 @@ def test_a_transformers_backbone_gets_the_checkpoints_head(images, save, tmp_pat
     assert torch.allclose(model(images), network((images - 0.3) / 0.2).logits, atol=1e-5)
 
 
+def test_names_must_be_as_many_as_a_pretrained_networks_classes(tmp_path):
+    save_vit(tmp_path, "ab")
+    with pytest.raises(ValueError, match=r"3 class names.*2 outputs"):
+        models.load(str(tmp_path), class_names=PETS)
+
+
 def test_a_vision_transformer_runs_at_the_size_it_was_trained_at(images, save):
     network = timm.create_model("test_vit", num_classes=3, img_size=32).eval()
     model = models.load("test_vit", weights=save(network), size=32)
@@ -262,6 +268,12 @@ def test_a_zero_shot_classifier_is_attacked_by_a_classs_name(clip, images):
     assert (model(moved).softmax(1)[:, 2] > model(images).softmax(1)[:, 2]).all()
 
 
+def test_a_file_of_folder_names_gives_the_same_prompts(clip, images, tmp_path):
+    (tmp_path / "classes.txt").write_text("n02123045 tabby_cat\r\ngreat_dane\r\n\r\n", "utf-8-sig")
+    given = tmp_path / "classes.txt", {"great dane": 1, "tabby cat": 0}
+    assert torch.equal(*(models.load(clip, class_names=names)(images) for names in given))
+
+
 def test_several_prompts_are_averaged_as_embeddings(clip):
     def texts(prompt):
         return models.load(clip, class_names=PETS, prompt=prompt).network.texts
@@ -276,6 +288,7 @@ def test_several_prompts_are_averaged_as_embeddings(clip):
     ("settings", "message"),
     [
         ({}, "--classes"),
+        ({"class_names": ["Class name", *PETS]}, "heading"),
         ({"class_names": PETS, "prompt": "a photo"}, "where the class's name goes"),
         ({"class_names": ["cat", "dog" * 30]}, "64 tokens"),
     ],

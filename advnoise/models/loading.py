@@ -90,9 +90,12 @@ def load(
         network = _wrapped(zero_shot.from_clip(name, weights, names, prompt), normalization)
     elif weights is None:
         network = _wrapped(_PRETRAINED[_library(name)](name.removeprefix("timm/")), normalization)
+        _check_names(names, len(network.class_names or ()), repr(name))
     else:
         parts = _FINE_TUNED[_library(name)](name.removeprefix("timm/"), weights, size)
-        _check_fine_tuned(parts, weights, names, normalization)
+        _check_names(names, parts.classes, f"the head in {weights}")
+        if normalization is None:
+            _check_keeps_normalization(parts, weights)
         network = _wrapped(parts, normalization, size)
     if names is not None:
         vars(network)["class_names"] = names
@@ -150,17 +153,17 @@ def _normalization(mean: PerChannel | None, std: PerChannel | None) -> Normaliza
     return means, stds
 
 
-def _check_fine_tuned(
-    parts: Parts, weights: object, names: list[str] | None, normalization: Normalization | None
-) -> None:
-    # One logit tells two classes apart.
-    if names is not None and parts.classes is not None and len(names) != max(parts.classes, 2):
+def _check_names(names: list[str] | None, outputs: int | None, owner: str) -> None:
+    if names is not None and outputs and len(names) != max(outputs, 2):  # one logit tells two apart
         raise ValueError(
-            f"There are {len(names)} class names, but the head in {weights} has {parts.classes} "
-            "outputs. Give one name for each, with no heading."
+            f"There are {len(names)} class names, but {owner} has {outputs} outputs. Give one name "
+            "for each, with no heading and no 'background' that the model lacks."
         )
-    unsure = normalization is None and not same((parts.recipe["mean"], parts.recipe["std"]), PLAIN)
-    if unsure and Stem.of(parts.network.eval()).saw_plain_pixels:
+
+
+def _check_keeps_normalization(parts: Parts, weights: object) -> None:
+    has_one = not same((parts.recipe["mean"], parts.recipe["std"]), PLAIN)
+    if has_one and Stem.of(parts.network.eval()).saw_plain_pixels:
         raise ValueError(
             f"By its first BatchNorm, {weights} may have been trained without its library's "
             f"normalisation.\n{STATE_NORMALIZATION}"
@@ -169,7 +172,7 @@ def _check_fine_tuned(
 
 def _wrapped(
     parts: Parts, normalization: Normalization | None, size: int | None = None
-) -> nn.Module:
+) -> Preprocessed:
     names, recipe = parts.class_names, parts.recipe
     if normalization is not None:
         recipe = recipe | {"mean": normalization[0], "std": normalization[1]}

@@ -72,6 +72,15 @@ def normalization_of(*models: Any, given: Normalization | None = None) -> Normal
     return given or (None if same(first, PLAIN) else first)
 
 
+def check_takes_files(model: Any) -> None:
+    """Files hold plain pixels, which would pass for normalised images of low contrast."""
+    if normalization_of(model) is not None:
+        raise ValueError(
+            "The model is declared to take normalised images, but files are read as plain pixels. "
+            "Give models.Preprocessed(model) in its place, which normalises them."
+        )
+
+
 def declared(model: Any) -> Normalization | None:
     """The model's own mark."""
     model = _unwrapped(model)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +20,9 @@ log = logging.getLogger("advnoise")
 
 DEFAULT_PROMPT = "This is a photo of {}."  # that of transformers' zero-shot pipeline
 _TEXTS_A_PASS = 256
+_WORDNET_ID = re.compile(r"^n\d{8}\W+")
+# A classifier's head shows that a list is a line too long. Here, that line would become a class.
+_NO_CLASS = re.compile(r"(#|```|sep=).*|(class[ _])?(class|classes|names?|labels?|category)", re.I)
 _KINDS = ("clip", "siglip")
 
 
@@ -60,6 +64,8 @@ def from_clip(
             f"{name!r} is a CLIP model, which needs the names of at least two classes to choose "
             "from (class_names=, or --classes)."
         )
+    if _NO_CLASS.fullmatch(class_names[0]):
+        raise ValueError(f"{class_names[0]!r} looks like a heading. List the classes alone.")
     prompts = (
         [DEFAULT_PROMPT] if prompt is None else [prompt] if isinstance(prompt, str) else prompt
     )
@@ -74,7 +80,7 @@ def from_clip(
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
 
-    words = [one.replace("_", " ") for one in class_names]
+    words = [_WORDNET_ID.sub("", one).replace("_", " ") for one in class_names]
     if twice := [one for one, count in Counter(map(str.lower, words)).items() if count > 1]:
         log.warning(f"CLIP cannot tell apart the classes that share the names {twice}.")
     # Radford et al. (2021) average several prompts in the embedding's space.
