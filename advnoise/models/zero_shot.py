@@ -20,7 +20,6 @@ log = logging.getLogger("advnoise")
 
 DEFAULT_PROMPT = "This is a photo of {}."  # that of transformers' zero-shot pipeline
 _TEXTS_A_PASS = 256
-_WORDNET_ID = re.compile(r"^n\d{8}\W+")
 # A classifier's head shows that a list is a line too long. Here, that line would become a class.
 _NO_CLASS = re.compile(r"(#|```|sep=).*|(class[ _])?(class|classes|names?|labels?|category)", re.I)
 _KINDS = ("clip", "siglip")
@@ -80,13 +79,19 @@ def from_clip(
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
 
-    words = [_WORDNET_ID.sub("", one).replace("_", " ") for one in class_names]
+    words = [*map(_in_words, class_names)]
     if twice := [one for one, count in Counter(map(str.lower, words)).items() if count > 1]:
         log.warning(f"CLIP cannot tell apart the classes that share the names {twice}.")
     # Radford et al. (2021) average several prompts in the embedding's space.
     embedded = [_embed(clip, tokenizer, [one.replace("{}", w) for w in words]) for one in prompts]
     network = ZeroShot(clip, F.normalize(torch.stack(embedded).mean(0)))
     return Parts(network, class_names, recipes.of_processor(processor, 3))
+
+
+def _in_words(name: str) -> str:
+    from advnoise.data.imagenet import wordnet_id  # data imports models
+
+    return name.removeprefix(wordnet_id(name) or "").replace("_", " ").strip(" -") or name
 
 
 @torch.no_grad()
