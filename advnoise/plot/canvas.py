@@ -45,6 +45,7 @@ def canvas(
     figure, grid = pyplot.subplots(
         rows, columns, figsize=inches, dpi=150, layout="compressed", squeeze=False
     )
+    figure.get_layout_engine().set(w_pad=0.08)  # inches. By default a last 16/255 meets the edge
     # Left open, it would show twice in a notebook, and pile up in a loop.
     pyplot.close(figure)
     return figure, list(grid.flat)
