@@ -41,6 +41,7 @@ from .backends.network import NoGradientError
 from .backends.options import speed
 from .engine.diagnostics import AdvnoiseWarning
 from .engine.search import Search
+from .evaluation.comparison import Comparison, compare
 from .evaluation.evaluate import evaluate
 from .evaluation.report import Curve, Report
 from .export import attack_folder
@@ -66,6 +67,7 @@ __all__ = [
     "AutoAttack",
     "CarliniWagner",
     "Cascade",
+    "Comparison",
     "Curve",
     "Custom",
     "DeepFool",
@@ -95,6 +97,7 @@ __all__ = [
     "bim",
     "carlini_wagner",
     "cgba",
+    "compare",
     "data",
     "deepfool",
     "evaluate",

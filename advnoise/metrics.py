@@ -3,7 +3,9 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from typing_extensions import Self
 
@@ -31,6 +33,11 @@ class Rate(float):
         rate.hits, rate.count = hits, count
         return rate
 
+    @classmethod
+    def of(cls, flags: Tensor | NDArray[np.bool_]) -> Self:
+        """The share of these booleans that are true."""
+        return cls(int(flags.sum()), len(flags))
+
     def __getnewargs__(self) -> tuple[int, int]:  # type: ignore[override]
         return self.hits, self.count
 
@@ -57,7 +64,7 @@ def topk_error(logits: Tensor, labels: Labels, k: int = 1) -> Rate:
         >>> advnoise.metrics.topk_error(torch.tensor([[3.0, 2, 1], [3, 2, 1]]), [1, 2], k=2)
         0.5
     """
-    return _share(_ranks(logits, labels, k, "labels") >= k)
+    return Rate.of(_ranks(logits, labels, k, "labels") >= k)
 
 
 def target_rate(logits: Tensor, target: Labels, k: int = 1) -> Rate:
@@ -69,7 +76,7 @@ def target_rate(logits: Tensor, target: Labels, k: int = 1) -> Rate:
     """
     if torch.as_tensor(target).ndim == 0:
         target = torch.as_tensor(target).expand(len(_read(logits)))
-    return _share(_ranks(logits, target, k, "target") < k)
+    return Rate.of(_ranks(logits, target, k, "target") < k)
 
 
 def fooling_rate(clean_logits: Tensor, logits: Tensor) -> Rate:
@@ -82,7 +89,7 @@ def fooling_rate(clean_logits: Tensor, logits: Tensor) -> Rate:
     before, after = _read(clean_logits), _read(logits)
     if before.shape != after.shape:
         raise ValueError(f"The logits differ in shape: {(*before.shape,)} and {(*after.shape,)}.")
-    return _share(predictions(before) != predictions(after).to(before.device))
+    return Rate.of(predictions(before) != predictions(after).to(before.device))
 
 
 def _read(output: Any) -> Tensor:
@@ -104,7 +111,3 @@ def _ranks(output: Any, labels: Labels, k: int, name: str) -> Tensor:
     check_class(largest, logits.shape[1], name)
     check_k(k, logits.shape[1])
     return rank(logits, classes.to(logits.device))
-
-
-def _share(flags: Tensor) -> Rate:
-    return Rate(int(flags.sum()), len(flags))

@@ -19,6 +19,10 @@ ATTACK = advnoise.BIM(eps=0.01)
 STUDY = {"sizes": (13, 5, 7), "epochs": 1, "starts": 2, "batch_size": 4}
 
 
+def rows(report):
+    return {name: column.tolist() for name, column in report.per_image.items()}
+
+
 def evaluations(rank):
     model, images, labels = small_problem(count=101)
     torch.manual_seed(rank)
@@ -34,9 +38,10 @@ def evaluations(rank):
         "own generator": iter(loader_of(images[own], labels[own])),
         "one rank empty": [(images, labels)] * rank,
     }
-    found = {
-        name: advnoise.evaluate(model, loader, ATTACK).records() for name, loader in loaders.items()
-    }
+    reports = {name: advnoise.evaluate(model, loader, ATTACK) for name, loader in loaders.items()}
+    found = {name: report.records() for name, report in reports.items()}
+    originals = advnoise.data.ImageFolder(Path(sys.argv[1], "in"))
+    reports["export"] = advnoise.attack_folder(model, originals, ATTACK, Path(sys.argv[1], "out"))
     if rank == 0:
         found["alone"] = advnoise.evaluate(
             model, loaders["same"], ATTACK, distributed=False
@@ -45,6 +50,7 @@ def evaluations(rank):
     table = advnoise.transfer.matrix({"net": counting}, loaders["padded"], ATTACK)
     return {
         "reports": found,
+        "rows": {name: rows(report) for name, report in reports.items()},
         "matrix": table.error[1].tolist(),
         "attacked": counting.with_gradient // ATTACK.steps,
         "noise": advnoise.universal_noise(model, loaders["padded"], budget=400, seed=0),

@@ -1,17 +1,20 @@
 """Two real processes give what one does."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 import advnoise
 from tests.helpers import loader_of, small_problem, torchrun
-from tests.ranks import ATTACK
+from tests.ranks import ATTACK, rows
 from tests.sharings import COUNT, REFUSED
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
+    advnoise.io.save_images(small_problem()[1], [folder / "in" / f"{n:02}.png" for n in range(12)])
     run = torchrun("tests.ranks", folder)
     assert run.returncode == 0, run.stderr
     return [torch.load(folder / f"{rank}.pt") for rank in (0, 1)]
@@ -40,6 +43,21 @@ def test_any_sharding_gives_the_single_process_report(ranks, alone):
         name for rank in ranks for name, found in rank["reports"].items() if found != expected
     ] == []
     assert len(ranks[0]["reports"]) == 10
+
+
+def test_the_rows_of_all_ranks_are_those_of_one_process(ranks, alone):
+    expected, found = rows(advnoise.evaluate(*alone, ATTACK)), dict(ranks[0]["rows"])
+    assert found == ranks[1]["rows"]
+    export = found.pop("export")
+    assert [Path(file).stem for file in export["file"]] == [f"{n:02}" for n in range(12)]
+    saved = torch.stack([*map(advnoise.data.read_image, export["saved_file"])])
+    assert alone[0](saved).argmax(1).tolist() == export["prediction"]
+    indexed = [name for name, columns in found.items() if "index" in columns]
+    assert indexed == ["padded", "dropping", "same", "shuffled"]
+    for name, columns in found.items():
+        keys = ["index"] * (name in indexed) + ["fingerprint", "label", "prediction", "robust"]
+        first, second = (sorted(zip(*map(c.get, keys), strict=True)) for c in (columns, expected))
+        assert first == second, name
 
 
 def test_each_image_is_seen_once_or_every_rank_refuses(sharings):

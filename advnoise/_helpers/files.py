@@ -1,12 +1,19 @@
 """Writing files so that a crash or a clash of names loses nothing."""
 
 import errno
+import json
 import os
 import tempfile
 import unicodedata
 import uuid
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+
+class DamagedError(ValueError):
+    def __str__(self) -> str:
+        return f"{self.args[0]} is damaged, or is another kind of file."
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
@@ -21,6 +28,24 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Remove what :func:`write_atomically` left under this folder when its process was killed."""
+    for draft in folder.rglob(f".{'?' * 32}.part"):
+        draft.unlink(missing_ok=True)
+
+
+def read_versioned(path: Path, key: str, newest: int) -> dict[str, Any]:
+    """A JSON object that has its format's version under ``key``."""
+    try:
+        stored: dict[str, Any] = json.loads(path.read_bytes())
+        newer = stored[key] > newest
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise DamagedError(path) from None
+    if newer:
+        raise ValueError(f"{path} was written by a newer advnoise. Upgrade to read it.")
+    return stored
 
 
 def check_writable(path: str | os.PathLike[str], *, folder: bool = False) -> None:

@@ -12,7 +12,7 @@ from advnoise.attacks.base import Attack
 from advnoise.attacks.black_box.square import area_at, run_square
 from advnoise.attacks.gradient.apgd import run_apgd, run_apgd_t
 from advnoise.attacks.minimal.fab import FAB
-from advnoise.engine.search import Search
+from advnoise.engine.search import Search, Stage
 
 _SQUARE_SCHEDULE = 10_000  # queries: the reference keeps this schedule, and stops halfway through
 
@@ -59,7 +59,7 @@ class AutoAttack(Attack):
     def perturb(self, search: Search) -> Tensor:
         def stage(name: str, algorithm: Callable[[Search], Tensor]) -> None:
             search.delegate(lambda branch, _: algorithm(branch))
-            search.survivors.append((name, search.count_robust()))
+            search.stages.append(Stage(name, search.robust()))
 
         _ = search.best  # so that images which are wrong already take no part
         stage("APGD-CE", self._apgd_ce)

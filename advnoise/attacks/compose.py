@@ -10,7 +10,7 @@ from torch import Tensor
 
 from advnoise._helpers.settings import check_choice, check_count
 from advnoise.attacks.base import AnyAttack, Attack, Custom, as_attack
-from advnoise.engine.search import Search
+from advnoise.engine.search import Search, Stage
 
 
 @dataclass(frozen=True, init=False)
@@ -78,7 +78,7 @@ class Cascade(Attack):
         for stage in self.stages:
             share = stage.eps / widest if stage.eps < widest else 1
             stages.delegate(partial(_answer, stage), eps=share * search.threat.eps)
-            search.survivors.append((stage.name, stages.count_robust()))
+            search.stages.append(Stage(stage.name, stages.robust()))
         search.gradients = stages.gradients
         return stages.best.points
 

@@ -1,4 +1,4 @@
-"""Telling whether two processes hold the same images, without sending the images."""
+"""Telling whether two processes, or two runs, hold the same images, without sending them."""
 
 import hashlib
 import os
@@ -20,6 +20,8 @@ from advnoise.data.folders import ImageFolder
 from advnoise.data.loaders import Batch
 from advnoise.threat.labels import as_labels
 from advnoise.threat.pixels import digest
+
+_READERS = ("__getitem__", "__getitems__")
 
 
 class Key(NamedTuple):
@@ -60,20 +62,33 @@ def read_keys(loader: Any, items: Sequence[int]) -> list[Key]:
 
 def listing(dataset: Any, items: Sequence[int]) -> str | None:
     """A hash of what these items are, for a data set that tells it without being read."""
-    reader = type(dataset).__getitem__
+    dataset, items = underlying(dataset, items)
     entries: Any
-    if reader is Subset.__getitem__:
-        return listing(dataset.dataset, [dataset.indices[item] for item in items])
-    if reader is TensorDataset.__getitem__:
+    if type(dataset).__getitem__ is TensorDataset.__getitem__:
         entries = digest(*dataset.tensors), sorted(map(int, items))
-    elif reader is DatasetFolder.__getitem__:
-        entries = sorted(_file(*dataset.samples[item]) for item in items)
-    elif reader is ImageFolder.__getitem__:
-        labels = dataset.labels
-        entries = sorted(_file(dataset.paths[item], labels and labels[item]) for item in items)
+    elif (found := files(dataset, items)) is not None:
+        entries = sorted(_file(*sample) for sample in found)
     else:
         return None
     return hashlib.sha256(repr(entries).encode()).hexdigest()
+
+
+def files(dataset: Any, items: Sequence[int]) -> list[tuple[Any, Any]] | None:
+    """The path and label of each item, for a data set that is known to read just those."""
+    dataset, items = underlying(dataset, items)
+    reader = None if hasattr(dataset, "__getitems__") else type(dataset).__getitem__
+    if reader is DatasetFolder.__getitem__:
+        return [dataset.samples[item] for item in items]
+    if reader is ImageFolder.__getitem__:
+        return [(dataset.paths[item], dataset.labels and dataset.labels[item]) for item in items]
+    return None
+
+
+def underlying(dataset: Any, items: Sequence[int] = ()) -> tuple[Any, Sequence[int]]:
+    """The data set under any Subsets, and these items' places in it."""
+    while all(getattr(type(dataset), name, None) is vars(Subset)[name] for name in _READERS):
+        dataset, items = dataset.dataset, [dataset.indices[item] for item in items]
+    return dataset, items
 
 
 def _file(path: Any, label: Any) -> str:

@@ -1,5 +1,6 @@
 """The processes of ``torch.distributed`` that work on one call, and how they talk."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, TypeVar
@@ -57,6 +58,23 @@ class Ranks:
         if self.size > 1:
             dist.all_gather_object(values, value, _waiting_group())
         return values
+
+    def attempt(self, action: Callable[[], T]) -> list[T]:
+        """Every rank's result. One's refusal is raised on all, or the rest would wait for ever."""
+        outcome: Any
+        try:
+            outcome = action()
+        except (OSError, ValueError) as error:
+            outcome = error
+        outcomes = self.gather(outcome)
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+        return outcomes
+
+    def on_rank_0(self, action: Callable[[], T]) -> T:
+        """Rank 0's result, or its refusal, on every rank."""
+        return self.attempt(action if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
 
     def agree(self, value: object) -> bool:
         """Whether every rank has this value."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,12 @@ from advnoise.threat.objective import AnyObjective, Objective
 from advnoise.threat.threat import Threat
 
 T = TypeVar("T")
+
+
+class Stage(NamedTuple):
+    name: str
+    robust: Tensor
+    """Whether each image was still so after it."""
 
 
 class Search:
@@ -51,8 +57,8 @@ class Search:
         self.tracker = Tracker(Criterion(backend.resolution(threat.source), enough, depth))
         self.gradients = GradientLog.blank(threat.origin)
         self.queries = QueryCount(threat.origin)
-        self.survivors: list[tuple[str, int]] = []
-        """The number of images that were still robust after each stage of a composition."""
+        self.stages: list[Stage] = []
+        """The finished stages of a composition."""
         self.last_logits: Tensor | None = None
         self._clean_logits = clean_logits
         if self.tracking and clean_logits is not None:
@@ -235,10 +241,13 @@ class Search:
         """Whether these are the tracker's own best points, which have been judged already."""
         return self.tracker.best is not None and points is self.tracker.best.points
 
-    def count_robust(self) -> int:
+    def robust(self) -> Tensor:
+        """Whether each image's best point falls short of the goal."""
         lucky = self.backend.randomised  # the tracker then holds each image's luckiest draw
-        logits = self.verdict(self.best.points) if lucky else self.best.logits
-        return int((~self.goal.met(logits)).sum())
+        return ~self.goal.met(self.verdict(self.best.points) if lucky else self.best.logits)
+
+    def count_robust(self) -> int:
+        return int(self.robust().sum())
 
     def verdict(self, points: Tensor) -> Tensor:
         """The logits for an attack's answer. A close call goes to the model's own code."""
@@ -248,15 +257,16 @@ class Search:
         return self.backend.confirmed(images, logits, self.goal.margin(logits))
 
     def faults(self) -> Faults:
-        if self.gradients.healthy:
-            return Faults()
+        return Faults() if self.gradients.healthy else Faults(*self.fault_flags().sum(1).tolist())
+
+    def fault_flags(self) -> Tensor:
+        """Which images have each of the :class:`Faults`, shape (3, N)."""
         stalled, never = self.gradients.stalled, self.gradients.largest == 0
         if self.tracker.best is not None:
             stalled = stalled & ~self.goal.met(self.tracker.best.logits)
         elif self.last_logits is not None:
             stalled = stalled & (never | ~self.goal.met(self.last_logits))
-        flags = stalled, self.gradients.nonfinite, self.gradients.masked
-        return Faults(*torch.stack(flags).sum(1).tolist())
+        return torch.stack([stalled, self.gradients.nonfinite, self.gradients.masked])
 
     def _query(self, images: Tensor, rows: Tensor | None) -> Tensor:
         self.queries.add(rows)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, overload
+from os import PathLike
+from typing import overload
 
 import numpy as np
 import torch
@@ -13,25 +14,21 @@ from advnoise._helpers.state import entry_point
 from advnoise.attacks.base import AnyAttack, Attack, Custom, as_attack
 from advnoise.backends import options
 from advnoise.backends.backend import Backend
-from advnoise.data.loaders import Batch, Loader
+from advnoise.data.loaders import Loader
 from advnoise.data.ranks import Distributed, Ranks
 from advnoise.engine.diagnostics import warn
-from advnoise.engine.search import Search
+from advnoise.evaluation import provenance
 from advnoise.evaluation.baseline import Baseline
-from advnoise.evaluation.report import Curve, Report
-from advnoise.evaluation.subject import Subject
-from advnoise.evaluation.walking import tally
+from advnoise.evaluation.kept import Keeper
+from advnoise.evaluation.rating import Rated, rate_attack, rate_noise
+from advnoise.evaluation.report import Curve, Report, with_columns
+from advnoise.evaluation.resuming import Run
+from advnoise.evaluation.walking import Part, Walk
 from advnoise.models.function import Model
 from advnoise.threat.goal import Target, is_per_image
-from advnoise.threat.noise import apply_noise
-from advnoise.threat.norms import pick
 from advnoise.threat.pixels import Bounds, Normalization, PixelSpace
 
 
-@overload
-def evaluate(
-    model: Model, loader: Loader, attack: AnyAttack, *, eps: Sequence[float], **settings: Any
-) -> Curve: ...
 @overload
 def evaluate(
     model: Model,
@@ -39,20 +36,47 @@ def evaluate(
     attack: AnyAttack | Tensor | None = None,
     *,
     eps: float | None = None,
-    **settings: Any,
+    topk: int | Sequence[int] | None = None,
+    target: Target | None = None,
+    bounds: Bounds | None = None,
+    normalization: Normalization | None = None,
+    seed: int | None = None,
+    out: str | PathLike[str] | None = None,
+    keep_images: bool = False,
+    progress: bool | None = None,
+    distributed: Distributed = True,
 ) -> Report: ...
-@entry_point  # type: ignore[misc]
+@overload
+def evaluate(
+    model: Model,
+    loader: Loader,
+    attack: AnyAttack,
+    *,
+    eps: Sequence[float],
+    topk: int | Sequence[int] | None = None,
+    target: Target | None = None,
+    bounds: Bounds | None = None,
+    normalization: Normalization | None = None,
+    seed: int | None = None,
+    out: str | PathLike[str] | None = None,
+    keep_images: bool = False,
+    progress: bool | None = None,
+    distributed: Distributed = True,
+) -> Curve: ...
+@entry_point
 def evaluate(
     model: Model,
     loader: Loader,
     attack: AnyAttack | Tensor | None = None,
     *,
-    topk: int | Sequence[int] | None = None,
     eps: float | Sequence[float] | None = None,
+    topk: int | Sequence[int] | None = None,
     target: Target | None = None,
     bounds: Bounds | None = None,
     normalization: Normalization | None = None,
     seed: int | None = None,
+    out: str | PathLike[str] | None = None,
+    keep_images: bool = False,
     progress: bool | None = None,
     distributed: Distributed = True,
 ) -> Report | Curve:
@@ -66,45 +90,79 @@ def evaluate(
             labels. A module is scored in eval mode and left as it was.
         loader: Yields ``images``, ``(images, labels, ...)`` or a dict, a batch at a time.
         attack: An attack, a function ``(model, images, labels) -> images``, a noise, or None.
-        topk: The values of k. By default 1 and, if there are more classes, 5.
         eps: Replaces the attack's own. Given several, the result is a :class:`Curve`.
-        target, bounds, normalization, seed: As for :class:`Attack`. They replace the attack's own.
-        progress: Show a bar. By default, in terminals and notebooks.
+        topk: The values of k. By default 1 and, if there are more classes, 5.
+        target: The class to reach, as for :class:`Attack`. This and the next three replace the
+            attack's own.
+        bounds: The range of the pixels. By default, 0 to 1.
+        normalization: ``(mean, std)``, if the loader's images are already normalised.
+        seed: Makes the call repeatable, with a shuffling loader and a randomised model too.
+        out: A folder that receives the rows as the work goes, and ``report.json`` at its end. The
+            same call resumes there, and refuses to under other settings, weights or data.
+        keep_images: Also keep the attacked and clean images in ``out``, for :meth:`Report.images`.
+        progress: Show a bar with the running figure. By default, in terminals and notebooks.
         distributed: Under ``torch.distributed``, all ranks make this call, share the work and get
             the same report. Pass False to evaluate on one rank alone. :doc:`/ranks` explains
             ``"same"`` and ``"shards"``.
+
+    Returns:
+        A :class:`Report` with one row per image or, for several eps, a :class:`Curve` of them.
 
     Example:
         >>> report = advnoise.evaluate(model, loader, advnoise.PGD(eps=4 / 255), topk=(1, 5))
         >>> report.error[1] >= report.error[5]
         True
     """
-    shared = {"bounds": bounds, "normalization": normalization}
-    rate: Callable[[Baseline], dict[float, Report]]
+    if keep_images and out is None:
+        raise ValueError("keep_images needs out=, the folder to keep them in.")
+    rate: Callable[[Baseline], Iterator[Rated]]
     if attack is None or isinstance(attack, Tensor):
         if eps is not None:
             raise ValueError("eps applies to attacks. To rate a smaller noise, scale the tensor.")
         space, pool = PixelSpace(bounds or (0, 1), normalization), not is_per_image(target)
-        rate = partial(_rate_noise, attack, space, target)
+        rate, radii = partial(rate_noise, attack, target), [0.0]
+        done = [provenance.of_noise(attack, space, target)]
     else:
-        attack = as_attack(attack, target=target, seed=seed, **shared)
+        attack = as_attack(
+            attack, target=target, seed=seed, bounds=bounds, normalization=normalization
+        )
         space, seed, pool = attack.space, attack.seed, attack.takes_any_batch
-        rate = partial(_rate_attack, attack, _radii(attack, eps))
+        rate = partial(rate_attack, attack, radii := _radii(attack, eps))
+        given = provenance.of_attack(attack)
+        done = [given | {"eps": provenance.described(radius)} for radius in radii]
 
-    def rate_all(batches: Iterator[Batch]) -> Iterator[dict[float, Report]]:
-        pooling = pool and options.current.get().fuse
-        return map(rate, Baseline.of_each(backend, batches, space, topk, pooling))
+    def rate_part(part: Part) -> list[Report]:
+        (clean,) = part.baselines
+        if run is None or not keep_images:
+            return [rated.report for rated in rate(clean)]
+        keeper = Keeper(run.images_file(part.number), clean.images)
+        reports = [with_columns(report, keeper.add(images)) for report, images in rate(clean)]
+        keeper.write()
+        return reports
 
     ranks = Ranks.of(distributed)
-    with Backend.borrow(model, isinstance(attack, Attack) and attack.needs_scores) as backend:
-        totals = tally(ranks.share(loader), rate_all, [backend], seed, progress, ranks)
-    subject = ranks.gather(
-        Subject.of(model, attack, None if isinstance(attack, Attack) else target)
-    )[0]
-    reports = {key: replace(one, subject=subject._replace(eps=key)) for key, one in totals.items()}
-    for note in dict.fromkeys(note for report in reports.values() for note in report.warnings):
+    settings = {
+        "attack": done[0]["attack"],
+        "eps": radii,
+        "target": target,
+        "keep_images": keep_images,
+    }
+    with (
+        Backend.borrow(model, isinstance(attack, Attack) and attack.needs_scores) as backend,
+        Run.at(out, ranks, settings) as run,
+    ):
+        walk = Walk([backend], loader, space, topk, seed, ranks, run)
+        found = walk.tally(rate_part, progress, pool=pool and options.current.get().fuse)
+        reports = [
+            walk.signed(report, backend, one) for report, one in zip(found, done, strict=True)
+        ]
+        several = eps is not None and np.ndim(eps)
+        result = Curve(dict(zip(radii, reports, strict=True))) if several else reports[0]
+        if run is not None:
+            run.finish(result)
+    for note in result.warnings:
         warn(note, model)
-    return Curve(reports) if eps is not None and np.ndim(eps) else next(iter(reports.values()))
+    return result
 
 
 def _radii(attack: Attack, eps: float | Sequence[float] | None) -> list[float]:
@@ -120,59 +178,3 @@ def _radii(attack: Attack, eps: float | Sequence[float] | None) -> list[float]:
     if isinstance(attack, Custom) and len(radii) > 1:
         raise ValueError("A plain function has no eps to vary. Subclass advnoise.Attack instead.")
     return radii
-
-
-def _rate_noise(
-    noise: Tensor | None, space: PixelSpace, target: Target | None, clean: Baseline
-) -> dict[float, Report]:
-    if noise is None:
-        return {0: clean.rate(clean.logits, clean.target(target))}
-    noisy = apply_noise(clean.images, noise, **vars(space))
-    return {0: clean.rate_images(noisy, clean.target(target))}
-
-
-def _rate_attack(attack: Attack, radii: list[float], clean: Baseline) -> dict[float, Report]:
-    untargeted = attack.target is None
-    whole = clean.search(attack, stop_early=True)
-    deeper_ks = [k for k in clean.topk if k < clean.classes]
-    if untargeted and attack.follows_k and whole.stopping:
-        ks = sorted({attack.k, *deeper_ks})
-        searches = [whole.branch(None, goal=replace(whole.goal, k=k)) for k in ks]
-    else:
-        searches = [whole.branch(None, depth=max(deeper_ks, default=0))]
-    first, aimed = searches[0], [search.goal.k for search in searches if untargeted]
-    once = attack.seeks_smallest and len(radii) > 1 and first.stopping
-    answers = [_from_smallest(attack, search) if once else attack.answer for search in searches]
-
-    reports = {}
-    for radius in radii:
-        # What broke an image within a smaller ball still breaks it, so each search carries on.
-        for search in searches:
-            search.threat, search.survivors = replace(search.threat, eps=radius), []
-        points = answers[0](first)
-        logits, goal = first.verdict(points), first.goal
-        for search, answer in zip(searches[1:], answers[1:], strict=True):
-            # An image can leave the top five only if it has left the top one.
-            search.commit(points, logits, None)
-            if once:
-                answer(search)
-            else:
-                search.delegate(lambda branch, _: attack.answer(branch), goal.met(logits))
-            deeper, goal = search.verdict(search.best.points), search.goal
-            met = goal.met(deeper)
-            points, logits = pick(met, search.best.points, points), pick(met, deeper, logits)
-        reports[radius] = clean.rate(logits, goal.target).of_attack(attack, first, aimed)
-    return reports
-
-
-def _from_smallest(attack: Attack, search: Search) -> Callable[[Search], Tensor]:
-    """Run the attack once. The smallest changes answer for every eps."""
-    unbounded = search.branch(None, eps=torch.inf, stop_early=False)
-    points = attack.answer(unbounded)
-    logits, search.gradients = unbounded.verdict(points), unbounded.gradients
-
-    def answer(search: Search) -> Tensor:
-        search.commit(search.threat.snapped(points), logits, None, check=True)
-        return search.best.points
-
-    return answer

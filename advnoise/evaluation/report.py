@@ -1,20 +1,20 @@
-"""What an evaluation found. It holds counts and divides last, so that reports add up exactly."""
+"""What an evaluation found: its rows, what puts them in doubt, and where they came from."""
 
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import zip_longest
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from advnoise.attacks.base import Attack
 from advnoise.engine.diagnostics import Faults
-from advnoise.engine.search import Search
-from advnoise.evaluation.subject import Subject
+from advnoise.evaluation import saving
+from advnoise.evaluation.provenance import Provenance, headline, joined, treatment
+from advnoise.evaluation.rows import Columns, Rows, concatenated
 from advnoise.metrics import Rate
-from advnoise.tables import Table, Tabular, percent
-from advnoise.threat.labels import check_k, predictions, rank
+from advnoise.tables import Doubt, Table, Tabular, interval, percent, with_interval
+from advnoise.threat.labels import check_k
 
 DEFAULT_TOPK = (1, 5)
 UNLABELLED = "There were no labels, so errors are counted against the model's own predictions."
@@ -25,7 +25,7 @@ def choose_topk(topk: int | Sequence[int] | None, classes: int) -> tuple[int, ..
     """The user's values of k, checked, or the defaults that this many classes allow."""
     if topk is None:
         return tuple(k for k in DEFAULT_TOPK if k < classes)
-    chosen = (topk,) if isinstance(topk, int) else tuple(sorted(set(topk)))
+    chosen = (topk,) if isinstance(topk, int) else tuple(sorted({*map(operator.index, topk)}))
     if not chosen:
         raise ValueError("topk must name at least one k.")
     for k in chosen:
@@ -33,170 +33,80 @@ def choose_topk(topk: int | Sequence[int] | None, classes: int) -> tuple[int, ..
     return chosen
 
 
-@dataclass(frozen=True, repr=False)
-class Report(Tabular):
-    """The ratings of one model under one attack.
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Report(Rows, Tabular):
+    """The ratings of one model under one attack, counted from one row per image.
 
     Every rate is a :class:`~advnoise.metrics.Rate`, with ``.hits``, ``.count`` and a 95 %
     ``.interval``. Those that depend on k are dicts by k. ``first + second`` joins two reports
-    of one model and attack.
+    of one model and attack. Two reports are equal if all their figures are.
 
     Example:
         >>> report = advnoise.evaluate(model, loader, advnoise.PGD(eps=0.1, seed=0))
         >>> report.count, report.clean_error[1], report.robust_accuracy[1].hits
         (16, 0.0, 0)
+        >>> report.per_image["index"][:3].tolist(), report.provenance["attack"]["steps"]
+        ([0, 1, 2], 10)
     """
 
-    count: int
-    """The number of images."""
     classes: int
-    labelled: bool
-    clean_wrong: dict[int, int]
-    wrong: dict[int, int]
-    always_right: dict[int, int]
-    changed: int
-    target_hits: int | None = None
-    nan_outputs: int = 0
-    """Images for which the model returned NaN. They count as errors."""
-    zero_gradients: int = 0
-    """Images that were left standing with a gradient of zero."""
-    nonfinite_gradients: int = 0
-    """Images that had a NaN or infinite gradient."""
-    masked_gradients: int = 0
-    """Images on which :class:`WorstCase` found the gradient missing or misleading."""
-    randomised: bool = False
-    survivors: tuple[tuple[str, int], ...] = ()
-    """Each stage of a composed attack, with the number of images that were robust after it."""
+    """The number of classes that compete."""
+    provenance: Provenance
+    """The model, attack, data, seed, versions, device and time, as a dict of plain values."""
+    class_names: tuple[str, ...] | None = None
+    """By label, if the model or the data set has them."""
     aimed: tuple[int, ...] = ()
     """Each k that an attack aimed at. Only these are printed or exported as robust accuracy."""
+    randomised: bool = False
     needs_draws: bool = False
-    subject: Subject | None = field(default=None, compare=False)
 
-    @classmethod
-    def of(
-        cls,
-        clean_logits: Tensor,
-        logits: Tensor,
-        labels: Tensor | None,
-        topk: Sequence[int],
-        target: Tensor | None = None,
-    ) -> "Report":
-        """Count one batch."""
-        classes = clean_logits.argmax(1) if labels is None else labels
-        before, after = rank(clean_logits, classes), rank(logits, classes)
-        return cls(
-            count=len(logits),
-            classes=logits.shape[1],
-            labelled=labels is not None,
-            clean_wrong={k: int((before >= k).sum()) for k in topk},
-            wrong={k: int((after >= k).sum()) for k in topk},
-            always_right={k: int(((before < k) & (after < k)).sum()) for k in topk},
-            changed=int((predictions(clean_logits) != predictions(logits)).sum()),
-            target_hits=None if target is None else int((predictions(logits) == target).sum()),
-            nan_outputs=int((clean_logits.isnan() | logits.isnan()).any(1).sum()),
-        )
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the rows and the provenance as JSON, for :func:`advnoise.io.load_report`.
 
-    def of_attack(
-        self, attack: Attack, search: Search, aimed: Sequence[int] | None = None
-    ) -> "Report":
-        """This report, with what the attack aimed at and what its search ran into."""
-        if aimed is None:
-            aimed = [attack.k] if attack.target is None else []
-        zero, nonfinite, masked = search.faults()
-        return replace(
-            self,
-            zero_gradients=zero,
-            nonfinite_gradients=nonfinite,
-            masked_gradients=masked,
-            randomised=search.backend.randomised,
-            aimed=tuple(aimed),
-            needs_draws=attack.needs_draws,
-            survivors=tuple(search.survivors),
-        )
+        Args:
+            path: The file. An existing one is replaced, atomically.
+        """
+        saving.write_result(path, "report", self, report=encoded(self, path))
 
     def __add__(self, other: "Report") -> "Report":
-        mine, theirs = (
-            (r.classes, r.labelled, [*r.wrong], r.target_hits is None) for r in (self, other)
-        )
+        if not isinstance(other, Report):
+            return NotImplemented
+        total = together([self, other])
+        mine, theirs = ((r.provenance["model"], treatment(r.provenance)) for r in (self, other))
         if mine != theirs:
-            raise ValueError("These reports differ in their classes, labels, k or target.")
-        if self.subject != other.subject:
             raise ValueError("These reports are of different models, attacks or noises.")
-        shared = {
-            "classes",
-            "labelled",
-            "randomised",
-            "survivors",
-            "aimed",
-            "needs_draws",
-            "subject",
+        total.per_image.pop("index", None)  # each counted in a loader of its own
+        return replace(total, provenance=joined(self.provenance, other.provenance))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Report) and self._figures() == other._figures()
+
+    @property
+    def doubts(self) -> list[Doubt]:
+        count = self.count
+        found = {
+            "zero_gradients": Faults(zero=self.zero_gradients).notes(count, False),
+            "nonfinite_gradients": Faults(nonfinite=self.nonfinite_gradients).notes(count, False),
+            "masked_gradients": Faults(masked=self.masked_gradients).notes(count, False),
+            "randomised": Faults().notes(count, self.randomised, self.needs_draws),
         }
-        counts = vars(self).keys() - shared
-        totals = {name: _sum(getattr(self, name), getattr(other, name)) for name in counts}
-        # A batch with no image left to attack goes through no stage.
-        stages = zip_longest(self.survivors, other.survivors, fillvalue=("", 0))
-        survivors = tuple((first[0] or second[0], first[1] + second[1]) for first, second in stages)
-        return replace(
-            self,
-            **totals,
-            survivors=survivors,
-            aimed=tuple(k for k in self.aimed if k in other.aimed),
-            randomised=self.randomised or other.randomised,
-        )
-
-    @property
-    def clean_error(self) -> dict[int, Rate]:
-        """Top-k error before the attack."""
-        return {k: Rate(hits, self.count) for k, hits in self.clean_wrong.items()}
-
-    @property
-    def error(self) -> dict[int, Rate]:
-        """Top-k error under the attack."""
-        return {k: Rate(hits, self.count) for k, hits in self.wrong.items()}
-
-    @property
-    def robust_accuracy(self) -> dict[int, Rate]:
-        """The share that is right both before and under the attack. See also ``aimed``."""
-        return {k: Rate(hits, self.count) for k, hits in self.always_right.items()}
-
-    @property
-    def success_rate(self) -> dict[int, Rate]:
-        """Of the images that were right before the attack, the share that it made wrong."""
-        right = {k: self.count - hits for k, hits in self.clean_wrong.items()}
-        return {k: Rate(count - self.always_right[k], count) for k, count in right.items()}
-
-    @property
-    def fooling_rate(self) -> Rate:
-        """The share of predictions that changed."""
-        return Rate(self.changed, self.count)
-
-    @property
-    def target_rate(self) -> Rate | None:
-        """The share predicted as the target, if there was one."""
-        return None if self.target_hits is None else Rate(self.target_hits, self.count)
-
-    @property
-    def warnings(self) -> list[str]:
-        """The notes that put a figure in doubt."""
-        faults = Faults(self.zero_gradients, self.nonfinite_gradients, self.masked_gradients)
-        found = faults.notes(self.count, self.randomised, self.needs_draws)
         if self.nan_outputs:
-            found.append(
+            found["nan_outputs"] = [
                 f"The model returned NaN for {self.nan_outputs} images, counted as errors."
-            )
-        k = min(self.wrong)
+            ]
+        k = self.topk[0]
         chance, accuracy = k / self.classes, 1 - self.clean_error[k]
-        luck = chance + 0.01 + 2 * math.sqrt(chance * (1 - chance) / self.count)
-        if self.labelled and self.count >= 8 and accuracy <= luck < 1:
-            found.append(
+        luck = chance + 0.01 + 2 * math.sqrt(chance * (1 - chance) / max(count, 1))
+        if self.labelled and count >= 8 and accuracy <= luck < 1:
+            found["chance_accuracy"] = [
                 f"Clean top-{k} accuracy is {percent(accuracy)} %, about chance level. The likely "
                 "cause is wrong preprocessing, or labels in another order than the model's."
-            )
-        return found
+            ]
+        return [Doubt(code, note) for code, notes in found.items() for note in notes]
 
     @property
     def notes(self) -> list[str]:
-        unattacked = self.subject is not None and self.subject.attack is None
+        unattacked = self.provenance["attack"] is None
         return self.warnings + [UNLABELLED] * (not self.labelled) + [UNATTACKED] * unattacked
 
     def records(self) -> list[dict[str, Any]]:
@@ -211,12 +121,13 @@ class Report(Tabular):
             [
                 name.replace("_", " ") + (f", top-{k}" if k else ""),
                 percent(rate),
-                _span(rate),
+                interval(rate),
                 f"{rate.hits} of {rate.count}",
             ]
             for name, k, rate in self._rates()
         ]
-        tables = [Table(f"{self.count} images", ["", "%", "95 % interval", "images"], rows)]
+        title = f"{headline(self.provenance)}: {self.count} images"
+        tables = [Table(title, ["", "%", "95 % interval", "images"], rows)]
         if self.survivors:
             stages = [[name, str(count)] for name, count in self.survivors]
             tables.append(Table("Images still robust", ["after", "images"], stages))
@@ -231,6 +142,11 @@ class Report(Tabular):
         yield "fooling_rate", None, self.fooling_rate
         if self.target_rate is not None:
             yield "target_rate", None, self.target_rate
+
+    def _figures(self) -> list[Any]:
+        rates = [(name, k, rate.hits, rate.count) for name, k, rate in self._rates()]
+        faults = self.zero_gradients, self.nonfinite_gradients, self.masked_gradients
+        return [rates, faults, self.survivors, self.nan_outputs, self.classes, self.randomised]
 
 
 class Curve(Tabular, Mapping[float, Report]):
@@ -255,6 +171,24 @@ class Curve(Tabular, Mapping[float, Report]):
         return len(self._reports)
 
     @property
+    def provenance(self) -> Provenance:
+        """As a report's, with a list as ``eps``."""
+        each = [report.provenance for report in self.values()]
+        return {**each[0], "eps": [one["eps"] for one in each]}
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write every report to one JSON file, for :func:`advnoise.io.load_report`.
+
+        Args:
+            path: The file. An existing one is replaced, atomically.
+        """
+        saving.write_result(path, "curve", self, reports=[encoded(r, path) for r in self.values()])
+
+    @property
+    def doubts(self) -> list[Doubt]:
+        return list(dict.fromkeys(doubt for report in self.values() for doubt in report.doubts))
+
+    @property
     def notes(self) -> list[str]:
         return list(dict.fromkeys(note for report in self.values() for note in report.notes))
 
@@ -263,29 +197,49 @@ class Curve(Tabular, Mapping[float, Report]):
 
     def tables(self) -> list[Table]:
         first = next(iter(self.values()))
-        ks = [k for k in first.wrong if k in first.aimed]
+        ks = [k for k in first.topk if k in first.aimed]
         name, columns = "Robust accuracy", [f"top-{k}" for k in ks]
         rates = [[report.robust_accuracy[k] for k in ks] for report in self.values()]
         if not ks:
-            name, columns = "Error", [f"top-{k}" for k in first.wrong]
+            name, columns = "Error", [f"top-{k}" for k in first.topk]
             rates = [[*report.error.values()] for report in self.values()]
         if first.target_rate is not None:
             name, columns = f"{name} and target rate", [*columns, "target"]
             for row, report in zip(rates, self.values(), strict=True):
-                row.append(Rate(report.target_hits or 0, report.count))
+                row.append(report.target_rate)  # type: ignore[arg-type]
         rows = [
-            [f"{eps:.4g}", *(f"{percent(rate)} ({_span(rate)})" for rate in row)]
-            for eps, row in zip(self, rates, strict=True)
+            [f"{eps:.4g}", *map(with_interval, row)] for eps, row in zip(self, rates, strict=True)
         ]
         title = f"{name} in % on {first.count} images, with 95 % intervals"
+        title = f"{headline(self.provenance)}, {first.provenance['norm']}. {title}"
         return [Table(title, ["eps", *columns], rows)]
 
 
-def _sum(first: Any, second: Any) -> Any:
-    if isinstance(first, dict):
-        return {k: hits + second[k] for k, hits in first.items()}
-    return None if first is None else first + second
+def with_columns(report: Report, columns: Columns) -> Report:
+    return replace(report, per_image=report.per_image | columns)
 
 
-def _span(rate: Rate) -> str:
-    return "{:.1f} to {:.1f}".format(*(100 * end for end in rate.interval))
+def together(parts: Sequence[Report]) -> Report:
+    """One report with the rows of all, and the provenance of the first."""
+    if len({(r.classes, r.labelled, r.topk, "target" in r.per_image) for r in parts}) > 1:
+        raise ValueError("These reports differ in their classes, labels, k or target.")
+    columns = concatenated([part.per_image for part in parts])
+    # A part with no image left to attack goes through no stage.
+    stages = max((part.stages for part in parts), key=len) if "stage" in columns else ()
+    return replace(
+        parts[0],
+        per_image=columns,
+        stages=stages,
+        aimed=tuple(k for k in parts[0].aimed if all(k in part.aimed for part in parts)),
+        randomised=any(part.randomised for part in parts),
+    )
+
+
+def encoded(report: Report, file: str | PathLike[str]) -> dict[str, Any]:
+    """A report as plain values, to be written to this file."""
+    return vars(report) | {"per_image": saving.encoded(report.per_image, file)}
+
+
+def decoded(content: dict[str, Any], file: Path) -> Report:
+    values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in content.items()}
+    return Report(saving.decoded(values.pop("per_image"), file), **values)

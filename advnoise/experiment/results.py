@@ -6,7 +6,7 @@ from typing import Any
 
 from advnoise import transfer
 from advnoise.experiment.published import published_error
-from advnoise.tables import Table, Tabular, percent
+from advnoise.tables import Doubt, Table, Tabular, percent
 from advnoise.transfer.matrices import CONTROL
 from advnoise.universal.fitting import Epoch
 
@@ -33,6 +33,10 @@ class Study(Tabular):
         )
         return self.matrix.notes + quoted * [paper] + bool(self.older_noises) * [older]
 
+    @property
+    def doubts(self) -> list[Doubt]:
+        return self.matrix.doubts
+
     def records(self) -> list[dict[str, Any]]:
         return self.matrix.records()
 
@@ -47,7 +51,7 @@ class Study(Tabular):
             text, paper = " / ".join(percent(own[k]) for k in ks), published_error(source, target)
             return text + (f" ({' / '.join(str(paper[k]) for k in ks)})" if paper else "")
 
-        ks = list(first.wrong)
+        ks = first.topk
         clean = [[f"top-{k}", *(cell(None, name, [k]) for name in names)] for k in ks]
         attacked = [[f"top-{k}", *(cell(name, name, [k]) for name in names)] for k in ks]
         crossed = [[source, *(cell(source, name, ks) for name in names)] for source in names]

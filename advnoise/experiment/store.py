@@ -6,16 +6,15 @@ import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
 from advnoise import io
-from advnoise._helpers.files import write_atomically
+from advnoise._helpers.files import read_versioned, write_atomically
 from advnoise.data.ranks import Ranks
+from advnoise.evaluation.resuming import check_unchanged
 from advnoise.universal.fitting import Epoch
-
-T = TypeVar("T")
 
 STUDY_FORMAT = 2
 STATE = "study.json"
@@ -33,7 +32,7 @@ class Store:
     def __init__(self, folder: Path, ranks: Ranks) -> None:
         self.folder, self._ranks = folder, ranks
         self._file = folder / STATE
-        self._state: dict[str, Any] = self._on_rank_0(self._look)
+        self._state: dict[str, Any] = self._ranks.on_rank_0(self._look)
 
     @property
     def started(self) -> bool:
@@ -53,19 +52,15 @@ class Store:
             expected = {key: settings[key] for key in stored} | {"images": format_1_images()}
             for entry in self._state["finished"].values():
                 entry["format"] = 1
-        changed = [key for key, value in expected.items() if stored.get(key) != value]
-        if changed and self.started:
-            raise ValueError(
-                f"{self.folder} holds a study with other {' and '.join(changed)}. Restore them to "
-                "resume it, or choose another folder."
-            )
+        if self.started:
+            check_unchanged(self.folder, "study", stored, expected)
         self._state |= {"format": STUDY_FORMAT, "settings": settings}
-        self._on_rank_0(self._commit)
+        self._ranks.on_rank_0(self._commit)
 
     def read(self, name: str) -> tuple[Tensor, list[Epoch]] | None:
         if (entry := self._state["finished"].get(name)) is None:
             return None
-        noise = self._on_rank_0(lambda: io.load_noise(self.folder / entry["file"]).noise)
+        noise = self._ranks.on_rank_0(lambda: io.load_noise(self.folder / entry["file"]).noise)
         history = [
             Epoch(start, epoch, objective, {int(k): rate for k, rate in error.items()})
             for start, epoch, objective, error in entry["history"]
@@ -82,18 +77,6 @@ class Store:
             io.save_noise(noise, self.folder / file, eps=eps, source=name)
             self._commit()
         return noise, history
-
-    def _on_rank_0(self, action: Callable[[], T]) -> T:
-        """Rank 0's result on every rank. So too its error, or the others would wait for ever."""
-        outcome: Any = None
-        if self._ranks.rank == 0:
-            try:
-                outcome = action()
-            except (OSError, ValueError) as error:
-                outcome = error
-        if isinstance(outcome := self._ranks.gather(outcome)[0], Exception):
-            raise outcome
-        return outcome  # type: ignore[no-any-return]
 
     def _look(self) -> dict[str, Any]:
         try:
@@ -112,16 +95,7 @@ class Store:
         for path in (self.folder / name for name in (TABLES, RESULTS, CURVES, NOISES)):
             if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
                 raise PermissionError(f"Cannot write {path}. Move it away.")
-        try:
-            stored: dict[str, Any] = json.loads(self._file.read_bytes())
-            newer = stored["format"] > STUDY_FORMAT
-        except (ValueError, KeyError, TypeError):
-            raise ValueError(f"{self._file} is damaged. Choose another folder.") from None
-        if newer:
-            raise ValueError(
-                f"{self.folder} was written by a newer advnoise. Upgrade to resume it."
-            )
-        return stored
+        return read_versioned(self._file, "format", STUDY_FORMAT)
 
     def _commit(self) -> None:
         write_atomically(self._file, json.dumps(self._state, indent=1).encode())

@@ -2,5 +2,6 @@
 
 from advnoise.io.images import save_images
 from advnoise.io.noises import SavedNoise, load_noise, save_noise
+from advnoise.io.reports import load_report
 
-__all__ = ["SavedNoise", "load_noise", "save_images", "save_noise"]
+__all__ = ["SavedNoise", "load_noise", "load_report", "save_images", "save_noise"]

@@ -1,12 +1,14 @@
 """The errors of every network on the changes made for each."""
 
+import base64
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from os import PathLike
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -15,14 +17,16 @@ from advnoise._helpers.settings import with_settings
 from advnoise._helpers.state import entry_point
 from advnoise.attacks.base import AnyAttack, as_attack
 from advnoise.backends.backend import Backend
-from advnoise.data.loaders import Batch, Loader
+from advnoise.data.loaders import Loader
 from advnoise.data.ranks import Distributed, Ranks
+from advnoise.data.source import describe
 from advnoise.engine.diagnostics import warn
-from advnoise.evaluation.baseline import Baseline
-from advnoise.evaluation.report import UNLABELLED, Report
-from advnoise.evaluation.subject import Subject
-from advnoise.evaluation.walking import tally
-from advnoise.tables import Table, Tabular, percent
+from advnoise.evaluation import provenance, saving
+from advnoise.evaluation.provenance import Provenance, described
+from advnoise.evaluation.rating import rate_search
+from advnoise.evaluation.report import UNLABELLED, Report, encoded
+from advnoise.evaluation.walking import Part, Walk
+from advnoise.tables import Doubt, Table, Tabular, percent
 from advnoise.threat.goal import Target
 from advnoise.threat.noise import apply_noise
 from advnoise.threat.norms import magnitude, pick, random_signs
@@ -86,6 +90,35 @@ class Matrix(Tabular):
         return None if rates[0][0] is None else np.array(rates)
 
     @property
+    def provenance(self) -> Provenance:
+        """As a report's, with ``model`` by target, and ``attack`` and ``eps`` by source."""
+        by_source = {name: row[self.targets[0]].provenance for name, row in self.reports.items()}
+        return by_source[self.sources[0]] | {
+            "model": {name: report.provenance["model"] for name, report in self.control.items()},
+            "attack": {name: one["attack"] for name, one in by_source.items()},
+            "eps": {name: one["eps"] for name, one in by_source.items()},
+        }
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write every report and noise to one JSON file, for :func:`advnoise.io.load_report`.
+
+        Args:
+            path: The file. An existing one is replaced, atomically.
+        """
+        rows = [*self.reports.values(), self.control]
+        noises = (one.detach().cpu().contiguous().clone() for one in self.noises.values())
+        packed = safetensors.torch.save({str(row): one for row, one in enumerate(noises)})
+        saving.write_result(
+            path,
+            "matrix",
+            self,
+            sources=self.sources,
+            targets=self.targets,
+            reports=[[encoded(report, path) for report in row.values()] for row in rows],
+            noises=base64.b64encode(packed).decode() if self.noises else None,
+        )
+
+    @property
     def notes(self) -> list[str]:
         return self.warnings + ([] if self.control[self.targets[0]].labelled else [UNLABELLED])
 
@@ -107,7 +140,7 @@ class Matrix(Tabular):
         rows.append(line(CONTROL, self.control, "error"))
         if first.labelled:
             rows.append(line("(clean)", self.control, "clean_error"))
-        ratings = " / ".join(f"top-{k}" for k in first.wrong)
+        ratings = " / ".join(f"top-{k}" for k in first.topk)
         title = f"Error in % ({ratings}) on {first.count} images"
         columns = ["source \\ target", *map(str, self.targets)]
         tables = [Table(title, columns, rows)]
@@ -120,13 +153,15 @@ class Matrix(Tabular):
         return tables
 
     @property
-    def warnings(self) -> list[str]:
-        rows = [*self.reports.values(), self.control]
-        found = (
-            f"{name}: {note}" for row in rows for name, r in row.items() for note in r.warnings
+    def doubts(self) -> list[Doubt]:
+        found = dict.fromkeys(
+            Doubt(code, f"{name}: {note}")
+            for row in (*self.reports.values(), self.control)
+            for name, report in row.items()
+            for code, note in report.doubts
         )
-        notes = list(dict.fromkeys(found))  # a source's own may go on with advice
-        return [note for note in notes if sum(one.startswith(note) for one in notes) == 1]
+        notes = [doubt.message for doubt in found]  # a source's own may go on with advice
+        return [one for one in found if sum(note.startswith(one.message) for note in notes) == 1]
 
     @staticmethod
     def _row(reports: Mapping[str, Report], rating: str) -> dict[int, NDArray[np.float64]]:
@@ -160,8 +195,17 @@ def matrix(
             ready-made noises, as one tensor or a dict by name.
         fit_loader: The images to fit a universal noise on. Keep them apart from ``loader``'s.
         sources: The names of the networks to attack. By default, all.
-        topk, target, bounds, normalization, seed, progress, distributed: As for
-            :func:`~advnoise.evaluate`.
+        topk: The values of k. By default 1 and, if there are more classes, 5.
+        target: The class to reach, as for :class:`~advnoise.Attack`. This and the next three
+            replace the attack's own.
+        bounds: The range of the pixels. By default, 0 to 1.
+        normalization: ``(mean, std)``, if the loader's images are already normalised.
+        seed: Makes the call repeatable.
+        progress: Show a bar. By default, in terminals and notebooks.
+        distributed: Whether and how the ranks share the work, as for :func:`~advnoise.evaluate`.
+
+    Returns:
+        A :class:`Matrix`, with a report and its rows for each source and target.
 
     Example:
         >>> fit = advnoise.UniversalNoise(budget=16)
@@ -181,9 +225,11 @@ def matrix(
 
     settings = {"target": target, "bounds": bounds, "normalization": normalization, "seed": seed}
     space, per_image, noises = PixelSpace(bounds or (0, 1), normalization), None, {}
+    fitting = {}
     if isinstance(attack, Universal):
         fitter = with_settings(attack, **settings)
         space, target, seed = fitter.space, fitter.target, fitter.seed
+        fitting = {"fit": described(fitter), "fit_data": described(describe(fit_loader))}
         for name in names:
             noises[name] = fitter.fit(
                 models[name], fit_loader, progress=progress, distributed=distributed
@@ -196,46 +242,57 @@ def matrix(
         per_image = as_attack(attack, **settings)
         space, seed = per_image.space, per_image.seed
 
-    def rate(batch: Batch) -> dict[tuple[str | None, str], Report]:
-        clean = {name: Baseline(one, batch, space, topk) for name, one in backends.items()}
-        if len({baseline.logits.shape[1] for baseline in clean.values()}) > 1:
-            counts = {name: baseline.logits.shape[1] for name, baseline in clean.items()}
+    changes = list(noises or names)
+    norm = "linf" if per_image is None else per_image.norm
+
+    def rate(part: Part) -> list[Report]:
+        """Each source's report on each target, and then the controls."""
+        clean, first = dict(zip(models, part.baselines, strict=True)), part.baselines[0]
+        counts = {name: baseline.logits.shape[1] for name, baseline in clean.items()}
+        if len(set(counts.values())) > 1:
             raise ValueError(f"The networks must share their classes, but they have {counts}.")
-        origin = space.points(batch.images)
-        largest = torch.zeros_like(origin)
-        reports: dict[tuple[str | None, str], Report] = {}
-        for source in noises or names:
+        origin, largest, reports = first.origin, torch.zeros_like(first.origin), []
+        for source in changes:
             if per_image is None:
-                images = apply_noise(batch.images, noises[source], **vars(space))
-                aim, search = next(iter(clean.values())).target(target), None
+                images = apply_noise(first.images, noises[source], **vars(space))
+                aim, search = first.target(target), None
             else:
                 search = clean[source].search(per_image, stop_early=False)
                 images, aim = search.threat.images(per_image.answer(search)), search.goal.target
-            reports |= {(source, name): one.rate_images(images, aim) for name, one in clean.items()}
-            if search is not None and per_image is not None:
-                reports[source, source] = reports[source, source].of_attack(per_image, search)
+            distance = first.distance(images, norm)
+            for name, one in clean.items():
+                if per_image is not None and search is not None and name == source:
+                    reports.append(rate_search(per_image, search, one, images))
+                else:
+                    reports.append(one.rate(one.logits_of(images), distance, aim))
             change = space.points(images).to(origin.device) - origin
             largest = pick(magnitude(change, 2) > magnitude(largest, 2), change, largest)
 
         scrambled = (origin + largest * random_signs(origin, *origin.shape)).clamp(*space.bounds)
-        control = space.images(scrambled, origin, batch.images)
-        return reports | {(None, name): one.rate_images(control) for name, one in clean.items()}
+        control = space.images(scrambled, origin, first.images)
+        distance = first.distance(control, norm)
+        return reports + [one.rate(one.logits_of(control), distance) for one in clean.values()]
+
+    def done_by(source: str) -> Provenance:
+        if per_image is None:
+            done = provenance.of_noise(noises[source], space, target)
+        else:
+            done = provenance.of_attack(per_image)
+        made_on = walk.models[backends[source]] if per_image or fitting else None
+        about = {"source": str(source), "source_model": made_on, **fitting}
+        return {**done, "attack": (done["attack"] or {}) | about}
+
+    def row(done: Provenance) -> dict[str, Report]:
+        return {name: walk.signed(next(cells), one, done) for name, one in backends.items()}
 
     with ExitStack() as stack:
         backends = {name: stack.enter_context(Backend.borrow(m)) for name, m in models.items()}
-        ranks = Ranks.of(distributed)
-        cells = tally(
-            ranks.share(loader), partial(map, rate), list(backends.values()), seed, progress, ranks
-        )
-    # Each cell is of another source or target, so no two add up.
-    for (source, name), report in cells.items():
-        change = noises.get(source or "", per_image)
-        subject = Subject.of(models[name], change)
-        cells[source, name] = replace(
-            report, subject=subject._replace(attack=(source, subject.attack))
-        )
-    rows = {source: {name: cells[source, name] for name in models} for source in noises or names}
-    table = Matrix(rows, {name: cells[None, name] for name in models}, noises)
+        walk = Walk([*backends.values()], loader, space, topk, seed, Ranks.of(distributed))
+        cells = iter(walk.tally(rate, progress))
+    done = {source: done_by(source) for source in changes}
+    signs = {"name": "random signs", "of": [one["attack"] for one in done.values()]}
+    rows = {source: row(one) for source, one in done.items()}
+    table = Matrix(rows, row({"attack": signs, "eps": None, "norm": norm}), noises)
     for note in table.warnings:
         warn(note)
     return table

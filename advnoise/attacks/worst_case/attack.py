@@ -9,7 +9,7 @@ from advnoise._helpers.settings import check_positive
 from advnoise.attacks.base import Attack
 from advnoise.attacks.worst_case.randomised import run_randomised
 from advnoise.attacks.worst_case.rounds import Rounds
-from advnoise.engine.search import Search
+from advnoise.engine.search import Search, Stage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +47,10 @@ class WorstCase(Attack):
         _, rows = search.clean_logits, search.open_rows()
         if rows is None or len(rows):
             branch = search.branch(rows, stop_early=True)
-            search.survivors += Rounds(branch, self.effort).run()
+            Rounds(branch, self.effort).run()
             search.merge(branch, rows)
+            for name, robust in branch.stages:
+                if rows is not None:
+                    robust = robust.new_zeros(len(search)).index_copy(0, rows, robust)
+                search.stages.append(Stage(name, robust))
         return search.best.points

@@ -22,7 +22,7 @@ from advnoise.attacks.worst_case.plan import (
 )
 from advnoise.attacks.worst_case.runs import RandomWalk, flat_gradients, run_gradients, run_smallest
 from advnoise.backends.network import NoGradientError
-from advnoise.engine.search import Search
+from advnoise.engine.search import Search, Stage
 from advnoise.threat.goal import Goal
 from advnoise.threat.losses import lead, log_odds, targeted_dlr
 from advnoise.threat.objective import Objective
@@ -52,9 +52,8 @@ class Rounds:
         self.paying: set[str] = set()
         """The remedies that have broken a fair share of the images."""
 
-    def run(self) -> list[tuple[str, int]]:
-        """Give each stage, with the number of images that were robust after it."""
-        search, survivors = self.search, []
+    def run(self) -> None:
+        search = self.search
         examined, flat = ~search.best.success, flat_gradients(search)
         if flat[examined].all():
             self.paying.add("random search")
@@ -63,12 +62,11 @@ class Rounds:
             for stage in stages:
                 with suppress(NoGradientError):
                     self._run_stage(stage)
-            survivors.append((f"round {number}", search.count_robust()))
+            search.stages.append(Stage(f"round {number}", search.robust()))
 
         log, useless = search.gradients, flat | (self.by_search > self.by_gradient + _MASKED)
         # Surrogate gradients and random search have made up for any zero gradient.
         search.gradients = log._replace(stalled=log.stalled & False, masked=examined & useless)
-        return survivors
 
     def _run_stage(self, stage: Gradients | RandomSearch) -> None:
         standing, reach = self.search.count_robust(), stage.reach
