@@ -55,7 +55,7 @@ def test_the_rows_of_all_ranks_are_those_of_one_process(ranks, alone):
     indexed = [name for name, columns in found.items() if "index" in columns]
     assert indexed == ["padded", "dropping", "same", "shuffled"]
     for name, columns in found.items():
-        keys = ["index"] * (name in indexed) + ["fingerprint", "label", "prediction", "robust"]
+        keys = ["index"] * (name in indexed) + ["fingerprint", "clean_prediction", "robust"]
         first, second = (sorted(zip(*map(c.get, keys), strict=True)) for c in (columns, expected))
         assert first == second, name
 
