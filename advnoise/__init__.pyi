@@ -23,6 +23,7 @@ from .backends.network import NoGradientError as NoGradientError
 from .backends.options import speed as speed
 from .engine.diagnostics import AdvnoiseWarning as AdvnoiseWarning
 from .engine.search import Search as Search
+from .evaluation.comparison import Comparison as Comparison, compare as compare
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.report import Curve as Curve, Report as Report
 from .export import attack_folder as attack_folder
