@@ -1,38 +1,76 @@
 # Jedi takes a name in a stub for public only if it is written `X as X`.
-from . import data as data, experiment as experiment, io as io, metrics as metrics, models as models, plot as plot, training as training, transfer as transfer
+from . import data as data
+from . import experiment as experiment
+from . import io as io
+from . import metrics as metrics
+from . import models as models
+from . import plot as plot
+from . import training as training
+from . import transfer as transfer
 from .attacks.auto_attack import AutoAttack as AutoAttack
-from .attacks.base import Attack as Attack, Custom as Custom, Result as Result
+from .attacks.base import Attack as Attack
+from .attacks.base import Custom as Custom
+from .attacks.base import Result as Result
 from .attacks.black_box.cgba import CGBA as CGBA
 from .attacks.black_box.one_pixel import OnePixel as OnePixel
 from .attacks.black_box.rays import RayS as RayS
 from .attacks.black_box.sparse_rs import SparseRS as SparseRS
 from .attacks.black_box.square import Square as Square
-from .attacks.compose import Cascade as Cascade, Restarts as Restarts
-from .attacks.functional import apgd as apgd, auto_attack as auto_attack, bim as bim, carlini_wagner as carlini_wagner, cgba as cgba, deepfool as deepfool, fab as fab, fgsm as fgsm, fmn as fmn, lbfgs as lbfgs, one_pixel as one_pixel, pgd as pgd, rays as rays, sigma_zero as sigma_zero, sparse_rs as sparse_rs, square as square, targeted_bim as targeted_bim, worst_case as worst_case
+from .attacks.compose import Cascade as Cascade
+from .attacks.compose import Restarts as Restarts
+from .attacks.functional import apgd as apgd
+from .attacks.functional import auto_attack as auto_attack
+from .attacks.functional import bim as bim
+from .attacks.functional import carlini_wagner as carlini_wagner
+from .attacks.functional import cgba as cgba
+from .attacks.functional import deepfool as deepfool
+from .attacks.functional import fab as fab
+from .attacks.functional import fgsm as fgsm
+from .attacks.functional import fmn as fmn
+from .attacks.functional import lbfgs as lbfgs
+from .attacks.functional import one_pixel as one_pixel
+from .attacks.functional import pgd as pgd
+from .attacks.functional import rays as rays
+from .attacks.functional import sigma_zero as sigma_zero
+from .attacks.functional import sparse_rs as sparse_rs
+from .attacks.functional import square as square
+from .attacks.functional import targeted_bim as targeted_bim
+from .attacks.functional import worst_case as worst_case
 from .attacks.gradient.apgd import APGD as APGD
-from .attacks.gradient.bim import BIM as BIM, FGSM as FGSM, PGD as PGD
+from .attacks.gradient.bim import BIM as BIM
+from .attacks.gradient.bim import FGSM as FGSM
+from .attacks.gradient.bim import PGD as PGD
 from .attacks.minimal.carlini_wagner import CarliniWagner as CarliniWagner
 from .attacks.minimal.deepfool import DeepFool as DeepFool
 from .attacks.minimal.fab import FAB as FAB
 from .attacks.minimal.fmn import FMN as FMN
 from .attacks.minimal.lbfgs import LBFGS as LBFGS
 from .attacks.minimal.sigma_zero import SigmaZero as SigmaZero
-from .attacks.transforms import DiverseInputs as DiverseInputs, Momentum as Momentum, Smoothing as Smoothing
+from .attacks.transforms import DiverseInputs as DiverseInputs
+from .attacks.transforms import Momentum as Momentum
+from .attacks.transforms import Smoothing as Smoothing
 from .attacks.worst_case import WorstCase as WorstCase
 from .backends.network import NoGradientError as NoGradientError
 from .backends.options import speed as speed
 from .engine.diagnostics import AdvnoiseWarning as AdvnoiseWarning
 from .engine.search import Search as Search
-from .evaluation.comparison import Comparison as Comparison, compare as compare
+from .evaluation.comparison import Comparison as Comparison
+from .evaluation.comparison import compare as compare
 from .evaluation.evaluate import evaluate as evaluate
-from .evaluation.report import Curve as Curve, Report as Report
+from .evaluation.report import Curve as Curve
+from .evaluation.report import Report as Report
 from .export import attack_folder as attack_folder
 from .threat.noise import apply_noise as apply_noise
-from .threat.patch import Patch as Patch, Placement as Placement, apply_patch as apply_patch
+from .threat.patch import Patch as Patch
+from .threat.patch import Placement as Placement
+from .threat.patch import apply_patch as apply_patch
 from .universal.augmentations import ResizeCropRotate as ResizeCropRotate
 from .universal.deepfool import DeepFoolNoise as DeepFoolNoise
-from .universal.fitting import Fit as Fit, FitInterrupted as FitInterrupted
-from .universal.gradient import UniversalNoise as UniversalNoise, universal_noise as universal_noise
-from .universal.patch import UniversalPatch as UniversalPatch, universal_patch as universal_patch
+from .universal.fitting import Fit as Fit
+from .universal.fitting import FitInterrupted as FitInterrupted
+from .universal.gradient import UniversalNoise as UniversalNoise
+from .universal.gradient import universal_noise as universal_noise
+from .universal.patch import UniversalPatch as UniversalPatch
+from .universal.patch import universal_patch as universal_patch
 
 __version__: str

@@ -27,6 +27,7 @@ from advnoise.evaluation.report import Report, with_columns
 from advnoise.evaluation.resuming import REPORT, Run
 from advnoise.evaluation.walking import Part, Walk
 from advnoise.io import save_images
+from advnoise.models.normalization import check_takes_files
 
 
 @entry_point
@@ -63,6 +64,7 @@ def attack_folder(
         >>> report.count, [path.name for path in (folder / "out" / "images").iterdir()]
         (1, ['0.png'])
     """
+    check_takes_files(model)
     folder, ranks = Path(out), Ranks.of(distributed)
     chosen, names = as_attack(attack, eight_bit=True), _output_names(images)
     if pictures:
@@ -78,13 +80,14 @@ def attack_folder(
         adversarial = search.threat.images(chosen.answer(search))
         rows = share[part.start : part.start + len(adversarial)]
         paths = [os.path.abspath(folder / "images" / names[row]) for row in rows]
-        saved = save_images(
-            adversarial, paths, overwrite=True
-        )  # those of a part that was cut short
+        # A part that was cut short may have left files.
+        saved = save_images(adversarial, paths, overwrite=True)
         for row, original, result in zip(rows, clean.images, saved, strict=True):
             if row < pictures:
                 drawn = io.BytesIO()
-                plot.panels(model, original, result).savefig(drawn, format="png")
+                label = None if images.labels is None else images.labels[row]
+                figure = plot.panels(model, original, result, label, norm=chosen.norm)
+                figure.savefig(drawn, format="png")
                 write_atomically(folder / "pictures" / names[row], drawn.getvalue())
         report = rate_search(chosen, search, clean, saved)
         return [with_columns(report, {"saved_file": np.array(paths, object)})]

@@ -19,6 +19,9 @@ _Z_95 = 1.959963984540054
 class Rate(float):
     """``hits / count`` as a float, NaN when there is nothing to count.
 
+    Args:
+        count: How many there are in all.
+
     Example:
         >>> rate = advnoise.metrics.Rate(9, 10)
         >>> rate, [round(end, 2) for end in rate.interval]
@@ -70,6 +73,10 @@ def topk_error(logits: Tensor, labels: Labels, k: int = 1) -> Rate:
 def target_rate(logits: Tensor, target: Labels, k: int = 1) -> Rate:
     """The share of images whose ``k`` best classes include the target: one class, or one each.
 
+    Args:
+        logits: Shape (N, classes).
+        target: An index, or one for each image.
+
     Example:
         >>> advnoise.metrics.target_rate(torch.tensor([[0.0, 1], [1, 0]]), 1)
         0.5
@@ -81,6 +88,10 @@ def target_rate(logits: Tensor, target: Labels, k: int = 1) -> Rate:
 
 def fooling_rate(clean_logits: Tensor, logits: Tensor) -> Rate:
     """The share of images whose predicted class has changed, rightly or wrongly.
+
+    Args:
+        clean_logits: Those of the originals, shape (N, classes).
+        logits: Those of the changed images.
 
     Example:
         >>> advnoise.metrics.fooling_rate(torch.eye(2), torch.tensor([[1.0, 0], [1, 0]]))

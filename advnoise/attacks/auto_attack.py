@@ -19,7 +19,7 @@ _SQUARE_SCHEDULE = 10_000  # queries: the reference keeps this schedule, and sto
 
 @dataclass(frozen=True, kw_only=True)
 class AutoAttack(Attack):
-    """The standard AutoAttack (`Croce and Hein, 2020 <https://arxiv.org/abs/2003.01690>`_).
+    r"""The standard AutoAttack (`Croce and Hein, 2020 <https://arxiv.org/abs/2003.01690>`_).
 
     It gives the figure that RobustBench lists, under L-infinity or L2, and has no settings of its
     own. An image is robust if it stands all four stages, and a report counts those that stand each:
@@ -35,6 +35,15 @@ class AutoAttack(Attack):
 
     It is defined for untargeted top-1 attacks on deterministic models with gradients. A missing
     gradient is an error, and a zero or masked one a warning: use :class:`WorstCase` then.
+
+    So for the margin m, and the points :math:`U_s` that stage s finds within ``eps`` and the
+    bounds, an image is robust if
+
+    .. math:: \max_{s \le 4} \max_{u \in U_s} m(u) \le 0
+
+    Args:
+        norm: ``"linf"`` or ``"l2"``.
+        target, k: It takes neither. :class:`WorstCase` does.
 
     Example:
         >>> result = advnoise.AutoAttack(eps=16 / 255).run(model, images, labels)

@@ -154,6 +154,7 @@ class Attack(CommonSettings, ABC):
             model, images, labels, target: As for :meth:`__call__`.
         """
         check_batch(images)
+        self = self.for_models(model)
         if not len(images):
             empty = images.new_zeros(0)
             return Result(images.detach().clone(), empty.bool(), empty, empty.long())
@@ -182,6 +183,7 @@ class Attack(CommonSettings, ABC):
     ) -> Tensor:
         """A call in which the caller decides about stopping early."""
         check_batch(images)
+        self = self.for_models(model)
         if not len(images):
             return images.detach().clone()
         adversarial = self._on_batch(

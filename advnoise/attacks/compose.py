@@ -15,11 +15,16 @@ from advnoise.engine.search import Search, Stage
 
 @dataclass(frozen=True, init=False)
 class Cascade(Attack):
-    """Run attacks in turn, each from the originals of the images that still stand.
+    r"""Run attacks in turn, each from the originals of the images that still stand.
 
     Each image keeps its worst case or, if all stages seek the smallest change, its smallest. The
     stages must agree on the norm, the bounds and the goal.
     ``eps`` is the largest of theirs, and the first seed among them seeds the whole cascade.
+
+    With :math:`u_s` the result of stage s and m the margin, an image gets the first success, or
+    else
+
+    .. math:: \text{argmax}_{u \in \{x, u_1, u_2, \ldots\}} m(u)
 
     Args:
         stages: Attack objects, or functions ``(model, images, labels) -> images``.
@@ -85,6 +90,11 @@ class Cascade(Attack):
 
 class Restarts(Cascade):
     """Run a randomised attack several times, on the images that still stand.
+
+    Args:
+        attack: An attack object or a function, with a random start of its own.
+        restarts: The most runs for one image.
+        settings: Any setting of :class:`Attack`, to hold for all runs.
 
     Example:
         >>> attack = advnoise.Restarts(advnoise.PGD(eps=4 / 255, seed=0), 5)

@@ -1,10 +1,13 @@
 """The settings that per-image attacks and universal noise share."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
+
+from typing_extensions import Self
 
 from advnoise._helpers.docstrings import inherit_arguments
-from advnoise._helpers.settings import check_choice
+from advnoise._helpers.settings import check_choice, with_settings
+from advnoise.models.normalization import normalization_of
 from advnoise.threat.goal import Target
 from advnoise.threat.norms import NORMS, NormName
 from advnoise.threat.pixels import Bounds, Normalization, PixelSpace
@@ -53,6 +56,11 @@ class CommonSettings:
         check_eps(self.eps, NORMS[self.norm], self.space)
         if not isinstance(self.eps, int | float):  # an array or a tensor of one number
             object.__setattr__(self, "eps", float(self.eps))
+
+    def for_models(self, *models: Any) -> Self:
+        """These settings, with the normalisation that the models declare."""
+        found = normalization_of(*models, given=self.normalization)
+        return self if found is self.normalization else with_settings(self, normalization=found)
 
     @property
     def space(self) -> PixelSpace:

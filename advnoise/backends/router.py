@@ -61,6 +61,11 @@ class Router:
         return self._plan.behaviour is not None and self._plan.behaviour.randomised
 
     @property
+    def announced(self) -> int:
+        """The image-passes that :meth:`expect` has been told of, which the routes depend on."""
+        return self._images
+
+    @property
     def examined(self) -> bool:
         return self._plan.behaviour is not None
 

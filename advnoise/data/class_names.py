@@ -1,5 +1,7 @@
 """Finding a class by a name as people spell it."""
 
+import csv
+import json
 import re
 import unicodedata
 from collections import defaultdict
@@ -81,12 +83,16 @@ def in_output_order(class_names: Any) -> list[str]:
 
 
 def read_class_names(path: Path) -> list[str]:
-    """A text file with a line for each output."""
+    """A text or CSV file with a line for each output, or a JSON list or dict."""
     try:
         lines = path.read_text("utf-8-sig").splitlines()
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not text in UTF-8. Save it as such.") from None
-    if not (names := [line.strip() for line in lines if line.strip()]):
+    if path.suffix.lower() == ".json":
+        return in_output_order(json.loads("\n".join(lines)))
+    if path.suffix.lower() == ".csv":  # a spreadsheet adds quotes and empty cells
+        lines = [",".join(filter(str.strip, row)) for row in csv.reader(lines)]
+    if not (names := [" ".join(line.split()) for line in lines if line.strip()]):
         raise ValueError(f"{path} holds no class names.")
     return names
 

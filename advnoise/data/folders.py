@@ -20,6 +20,7 @@ from advnoise.data.images import read_image, shared_bits
 from advnoise.data.label_files import read_labels
 from advnoise.models import input_shape, outputs
 from advnoise.models.exported import static_batch_size
+from advnoise.models.normalization import check_takes_files
 from advnoise.models.resizing import resizing_of
 
 
@@ -61,6 +62,7 @@ class ImageFolder(Dataset[Tensor | tuple[Tensor, int]]):
         class_names: Sequence[str] | Mapping[int, str] | Mapping[str, int] | None = None,
         bits: int | None = None,
     ) -> None:
+        check_takes_files(model)
         given = Path(root)
         if not given.exists():
             raise FileNotFoundError(f"There is no folder or image at {given}.")

@@ -108,7 +108,11 @@ class Search:
         return torch.arange(len(self), device=self.threat.origin.device) if rows is None else rows
 
     def logits(self, points: Tensor) -> Tensor:
-        """The model's logits. Decided images get those of their best point."""
+        """The model's logits. Decided images get those of their best point.
+
+        Args:
+            points: One candidate per image.
+        """
         rows = self.open_rows()
         if rows is not None and not len(rows):
             return self.best.logits.clone()

@@ -8,7 +8,6 @@ from typing import overload
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from advnoise._helpers.state import entry_point
 from advnoise.attacks.base import AnyAttack, Attack, Custom, as_attack
@@ -20,11 +19,13 @@ from advnoise.engine.diagnostics import warn
 from advnoise.evaluation import provenance
 from advnoise.evaluation.baseline import Baseline
 from advnoise.evaluation.kept import Keeper
-from advnoise.evaluation.rating import Rated, rate_attack, rate_noise
+from advnoise.evaluation.rating import Rated, rate_attack, rate_change
 from advnoise.evaluation.report import Curve, Report, with_columns
 from advnoise.evaluation.resuming import Run
 from advnoise.evaluation.walking import Part, Walk
 from advnoise.models.function import Model
+from advnoise.models.normalization import normalization_of
+from advnoise.threat.change import Change, target_of
 from advnoise.threat.goal import Target, is_per_image
 from advnoise.threat.pixels import Bounds, Normalization, PixelSpace
 
@@ -33,7 +34,7 @@ from advnoise.threat.pixels import Bounds, Normalization, PixelSpace
 def evaluate(
     model: Model,
     loader: Loader,
-    attack: AnyAttack | Tensor | None = None,
+    attack: AnyAttack | Change | None = None,
     *,
     eps: float | None = None,
     topk: int | Sequence[int] | None = None,
@@ -67,7 +68,7 @@ def evaluate(
 def evaluate(
     model: Model,
     loader: Loader,
-    attack: AnyAttack | Tensor | None = None,
+    attack: AnyAttack | Change | None = None,
     *,
     eps: float | Sequence[float] | None = None,
     topk: int | Sequence[int] | None = None,
@@ -89,7 +90,8 @@ def evaluate(
         model: Any module or function from images to logits or, if the attack needs no more, to
             labels. A module is scored in eval mode and left as it was.
         loader: Yields ``images``, ``(images, labels, ...)`` or a dict, a batch at a time.
-        attack: An attack, a function ``(model, images, labels) -> images``, a noise, or None.
+        attack: An attack, a function ``(model, images, labels) -> images``, a noise, a
+            patch, or None.
         eps: Replaces the attack's own. Given several, the result is a :class:`Curve`.
         topk: The values of k. By default 1 and, if there are more classes, 5.
         target: The class to reach, as for :class:`Attack`. This and the next three replace the
@@ -116,16 +118,18 @@ def evaluate(
     if keep_images and out is None:
         raise ValueError("keep_images needs out=, the folder to keep them in.")
     rate: Callable[[Baseline], Iterator[Rated]]
-    if attack is None or isinstance(attack, Tensor):
+    if attack is None or isinstance(attack, Change):
         if eps is not None:
             raise ValueError("eps applies to attacks. To rate a smaller noise, scale the tensor.")
+        normalization = normalization_of(model, given=normalization)
+        target = target_of(attack, target)
         space, pool = PixelSpace(bounds or (0, 1), normalization), not is_per_image(target)
-        rate, radii = partial(rate_noise, attack, target), [0.0]
-        done = [provenance.of_noise(attack, space, target)]
+        rate, radii = partial(rate_change, attack, target), [0.0]
+        done = [provenance.of_change(attack, space, target)]
     else:
         attack = as_attack(
             attack, target=target, seed=seed, bounds=bounds, normalization=normalization
-        )
+        ).for_models(model)
         space, seed, pool = attack.space, attack.seed, attack.takes_any_batch
         rate = partial(rate_attack, attack, radii := _radii(attack, eps))
         given = provenance.of_attack(attack)

@@ -24,7 +24,9 @@ from advnoise._helpers.torch_private import holds_data
 from advnoise.attacks.base import Attack
 from advnoise.data.fingerprints import tensors_fingerprint
 from advnoise.models.function import Function
+from advnoise.threat.change import Change, norm_of
 from advnoise.threat.goal import Target
+from advnoise.threat.patch import Patch
 from advnoise.threat.pixels import PixelSpace
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -72,11 +74,15 @@ def of_attack(attack: Attack) -> Provenance:
     return {"attack": described(attack), "eps": described(attack.eps), "norm": attack.norm}
 
 
-def of_noise(noise: Tensor | None, space: PixelSpace, target: Target | None) -> Provenance:
-    if noise is None:
+def of_change(change: Change | None, space: PixelSpace, target: Target | None) -> Provenance:
+    if change is None:
         return {"attack": None, "eps": None, "norm": None}
-    attack = {"name": "noise", **described(noise), **described(vars(space) | {"target": target})}
-    return {"attack": attack, "eps": described(noise.abs().max()), "norm": "linf"}
+    if isinstance(change, Patch):
+        name, size = "patch", change.shape[1:].numel()
+    else:
+        name, size = "noise", described(change.abs().max())
+    attack = described(change) | described({"name": name, **vars(space), "target": target})
+    return {"attack": attack, "eps": size, "norm": norm_of(change)}
 
 
 def versions() -> dict[str, str]:

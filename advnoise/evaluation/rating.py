@@ -1,4 +1,4 @@
-"""The rows of one batch: under a noise, or under an attack at each eps and k."""
+"""The rows of one batch: under a noise or a patch, or under an attack at each eps and k."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -13,8 +13,8 @@ from advnoise.engine.search import Search
 from advnoise.evaluation.baseline import Baseline
 from advnoise.evaluation.report import Report
 from advnoise.evaluation.rows import CLEAN, FAULTS, UNBROKEN, on_host
+from advnoise.threat.change import Change, apply_change, norm_of
 from advnoise.threat.goal import Target
-from advnoise.threat.noise import apply_noise
 from advnoise.threat.norms import pick
 
 
@@ -24,12 +24,12 @@ class Rated(NamedTuple):
     """Those that the rows are about."""
 
 
-def rate_noise(noise: Tensor | None, target: Target | None, clean: Baseline) -> Iterator[Rated]:
+def rate_change(change: Change | None, target: Target | None, clean: Baseline) -> Iterator[Rated]:
     images, logits, distance = clean.images, clean.logits, torch.zeros(len(clean.images))
     aim = clean.target(target)
-    if noise is not None:
-        images = apply_noise(images, noise, **vars(clean.space))
-        logits, distance = clean.logits_of(images), clean.distance(images, "linf")
+    if change is not None:
+        images = apply_change(images, change, clean.space)
+        logits, distance = clean.logits_of(images), clean.distance(images, norm_of(change))
     yield Rated(clean.rate(logits, distance, aim), images)
 
 

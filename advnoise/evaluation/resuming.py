@@ -59,12 +59,12 @@ class Done(NamedTuple):
         generators: Sequence[torch.Generator],
     ) -> "Done":
         draws = [base64.b64encode(one.get_state().numpy().data).decode() for one in generators]
-        return cls(reports, seconds, backend._images, draws)
+        return cls(reports, seconds, backend.announced, draws)
 
     def restore(
         self, backend: Backend, images: Tensor, generators: Sequence[torch.Generator]
     ) -> None:
-        passes, rest = divmod(max(self.announced - backend._images, 0), len(images))
+        passes, rest = divmod(max(self.announced - backend.announced, 0), len(images))
         backend.expect(images, passes)
         backend.expect(images[:rest], int(rest > 0))
         for generator, state in zip(generators, self.draws, strict=True):

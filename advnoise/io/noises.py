@@ -22,11 +22,15 @@ class SavedNoise:
     """A noise and what its file says about it."""
 
     noise: Tensor
+    """Shaped like one image, in pixel units."""
     eps: float
+    """Its bound."""
     norm: str
+    """The norm of that bound."""
     source: str | None
     """The network that it was fitted on."""
     bounds: Bounds
+    """The range of the pixels that it was made for."""
 
 
 def save_noise(
@@ -70,6 +74,9 @@ def save_noise(
 
 def load_noise(path: str | PathLike[str]) -> SavedNoise:
     """Read a file from :func:`save_noise`, or any safetensors file with the key ``noise``.
+
+    Args:
+        path: The file.
 
     Example:
         >>> advnoise.io.save_noise(noise, folder / "noise.safetensors")

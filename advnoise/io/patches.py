@@ -2,7 +2,6 @@
 
 import io
 import json
-from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from advnoise._helpers.files import write_atomically
-from advnoise.threat.patch import Patch, Placement
+from advnoise.threat.patch import Patch
 
 PATCH_FORMAT = 1
 _KEY = "advnoise_patch"
@@ -35,8 +34,8 @@ def save_patch(patch: Patch, path: str | PathLike[str]) -> None:
     """
     if not isinstance(patch, Patch):
         raise TypeError(f"Give a Patch, not a {type(patch).__name__}: advnoise.Patch(pixels).")
-    about = {"format": PATCH_FORMAT, "placement": asdict(patch.placement), "target": patch.target}
-    pixels, text = patch.pixels.detach().cpu().contiguous(), json.dumps(about, default=float)
+    pixels = patch.pixels.detach().cpu().contiguous()
+    text = json.dumps({"format": PATCH_FORMAT} | patch.settings())
     if not is_png(path):
         return write_atomically(path, safetensors.torch.save({"patch": pixels}, {_KEY: text}))
     if len(pixels) not in (1, 3):
@@ -68,7 +67,7 @@ def load_patch(path: str | PathLike[str]) -> Patch:
     about = json.loads(text)
     if about["format"] > PATCH_FORMAT:
         raise ValueError(f"{path} was written by a newer advnoise. Upgrade to read it.")
-    return Patch(pixels, placement=Placement(**about["placement"]), target=about["target"])
+    return Patch.of(pixels, about)
 
 
 def is_png(path: str | PathLike[str]) -> bool:

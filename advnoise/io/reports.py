@@ -12,6 +12,7 @@ from advnoise._helpers.files import DamagedError, read_versioned
 from advnoise.evaluation.report import Curve, Report, decoded
 from advnoise.evaluation.resuming import REPORT
 from advnoise.evaluation.saving import FORMAT_KEY, REPORT_FORMAT
+from advnoise.threat.patch import Patch
 from advnoise.transfer.matrices import Matrix
 
 
@@ -53,7 +54,10 @@ def _matrix(stored: dict[str, Any], file: Path) -> Report | Curve | Matrix:
         for row in stored["reports"]
     )
     packed = safetensors.torch.load(base64.b64decode(stored["noises"])) if stored["noises"] else {}
-    noises = {sources[row]: packed[str(row)] for row in range(len(packed))}
+    noises = {
+        sources[row]: Patch.of(packed[str(row)], settings) if settings else packed[str(row)]
+        for row, settings in enumerate(stored["patches"])
+    }
     return Matrix(dict(zip(sources, rows, strict=True)), control, noises)
 
 

@@ -20,6 +20,7 @@ PAPER_NETWORKS = (
     *("alexnet", "vgg11", "vgg19", "resnet18"),
     *("resnet152", "densenet161", "googlenet", "mobilenet_v2"),
 )
+"""The networks of the study of Karpenko and Ovchinnikov (2021)."""
 _ALIASES = {"squeezenet": "squeezenet1_1"}
 
 ClassNames = Sequence[str] | Mapping[int, str] | Mapping[str, int] | str | os.PathLike[str]

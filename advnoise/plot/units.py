@@ -1,14 +1,11 @@
 """Norms and sizes as papers write them."""
 
 from collections.abc import Sequence
-from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from advnoise.attacks.settings import CommonSettings
 from advnoise.evaluation.report import Report
-from advnoise.threat.pixels import PixelSpace
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,12 +17,11 @@ _CHARACTERS = 40  # that fit between the first and last tick, at the default wid
 
 def threat_of(report: Report) -> tuple[str, float] | None:
     """The norm of the attack that a report is about, and the width of its pixels' range."""
-    attack = None if report.subject is None else report.subject.attack
-    if not attack or not isinstance(attack[0], tuple):
+    attack = report.provenance["attack"] or {}
+    if "norm" not in attack:
         return None
-    names = (field.name for field in fields(CommonSettings))
-    settings = dict(zip(names, attack[0][1:], strict=False))
-    return settings["norm"], PixelSpace(settings["bounds"]).width
+    low, high = map(float, attack["bounds"])
+    return attack["norm"], high - low
 
 
 def amount(size: float, norm: str, width: float) -> str:

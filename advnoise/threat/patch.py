@@ -1,7 +1,9 @@
 """A patch, and putting it on images."""
 
 import math
-from dataclasses import dataclass, field
+import operator
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,12 +41,14 @@ class Placement:
         scale = torch.as_tensor(self.scale, dtype=torch.float64)
         if scale.shape != (2,) or not 0 < scale[0] <= scale[1] < math.inf:
             raise ValueError(f"scale must be (least, greatest), both above zero, not {self.scale}.")
-        object.__setattr__(self, "scale", (*scale.tolist(),))
+        # As plain numbers, which hash and save.
+        plain = {"scale": (*scale.tolist(),)}
+        vars(self).update(plain, rotation=float(self.rotation), lighting=float(self.lighting))
         if self.position is not None:
             position = torch.as_tensor(self.position)
             if position.shape != (2,) or position.is_floating_point():
                 raise ValueError(f"position must be (row, column) in pixels, not {self.position}.")
-            object.__setattr__(self, "position", (*position.tolist(),))
+            vars(self).update(position=(*position.tolist(),))
 
     def check_fits(self, patch: torch.Size, images: Tensor) -> None:
         """Refuse images on which some draw would leave part of a patch of this shape outside."""
@@ -127,10 +131,20 @@ class Patch:
             raise ValueError(f"A patch has shape (C, H, W), not {tuple(pixels.shape)}.")
         if holds_data(pixels) and not 0 <= pixels.min() <= pixels.max() <= 1:
             raise ValueError("A patch's pixels lie in [0, 1], whatever the bounds of the images.")
+        if not isinstance(self.target, str | None):
+            vars(self).update(target=operator.index(self.target))
 
     @property
     def shape(self) -> torch.Size:
         return self.pixels.shape
+
+    def settings(self) -> dict[str, Any]:
+        """All but the pixels, as plain values for a file."""
+        return {"placement": asdict(self.placement), "target": self.target}
+
+    @classmethod
+    def of(cls, pixels: Tensor, settings: dict[str, Any]) -> "Patch":
+        return cls(pixels, placement=Placement(**settings["placement"]), target=settings["target"])
 
 
 def apply_patch(

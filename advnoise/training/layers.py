@@ -1,5 +1,7 @@
 """Modules that add a universal noise during training."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
@@ -8,6 +10,7 @@ from advnoise.data.ranks import Ranks
 from advnoise.models.normalization import declare_normalization
 from advnoise.threat.noise import apply_noise, check_noise
 from advnoise.threat.norms import LENGTHS, NORMS, NormName
+from advnoise.threat.patch import Patch, apply_patch
 from advnoise.threat.pixels import Bounds, Normalization, PixelSpace
 from advnoise.threat.threat import check_eps
 
@@ -99,8 +102,7 @@ class AddNoise(nn.Module):
     def __init__(self, noise: Tensor, *, probability: float = 1, bounds: Bounds = (0, 1)) -> None:
         super().__init__()
         check_noise(noise, PixelSpace(bounds))
-        if not 0 <= probability <= 1:
-            raise ValueError(f"probability must lie in [0, 1], not {probability}.")
+        _check_probability(probability)
         self.probability, self.bounds = probability, bounds
         self.register_buffer("noise", noise.detach().cpu().clone())  # workers cannot use CUDA
 
@@ -108,3 +110,33 @@ class AddNoise(nn.Module):
         if torch.rand(()) >= self.probability:
             return image
         return apply_noise(image, self.noise, bounds=self.bounds)
+
+
+class AddPatch(nn.Module):
+    """A torchvision transform that puts a patch on a float image, before ``Normalize``.
+
+    Args:
+        patch: Its placement is drawn anew for each image.
+        probability: The chance that a call adds it.
+        bounds: The range of the pixels.
+
+    Example:
+        >>> advnoise.training.AddPatch(advnoise.Patch(torch.rand(3, 8, 8)))(images[0]).shape
+        torch.Size([3, 32, 32])
+    """
+
+    def __init__(self, patch: Patch, *, probability: float = 1, bounds: Bounds = (0, 1)) -> None:
+        super().__init__()
+        _check_probability(probability)
+        self.probability, self.bounds = probability, bounds
+        self.patch = replace(patch, pixels=patch.pixels.detach().cpu())  # workers cannot use CUDA
+
+    def forward(self, image: Tensor) -> Tensor:
+        if torch.rand(()) >= self.probability:
+            return image
+        return apply_patch(image, self.patch, bounds=self.bounds)
+
+
+def _check_probability(probability: float) -> None:
+    if not 0 <= probability <= 1:
+        raise ValueError(f"probability must lie in [0, 1], not {probability}.")

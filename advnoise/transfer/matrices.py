@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.torch
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 
 from advnoise._helpers.settings import with_settings
 from advnoise._helpers.state import entry_point
@@ -26,10 +26,12 @@ from advnoise.evaluation.provenance import Provenance, described
 from advnoise.evaluation.rating import rate_search
 from advnoise.evaluation.report import UNLABELLED, Report, encoded
 from advnoise.evaluation.walking import Part, Walk
+from advnoise.models.normalization import normalization_of
 from advnoise.tables import Doubt, Table, Tabular, percent
+from advnoise.threat.change import Change, apply_change, norm_of, target_of
 from advnoise.threat.goal import Target
-from advnoise.threat.noise import apply_noise
 from advnoise.threat.norms import magnitude, pick, random_signs
+from advnoise.threat.patch import Patch
 from advnoise.threat.pixels import Bounds, Normalization, PixelSpace
 from advnoise.universal.base import Universal
 
@@ -51,8 +53,8 @@ class Matrix(Tabular):
     """The full report for each source, then target."""
     control: dict[str, Report]
     """Each target's report under the largest change of any source, with its signs made random."""
-    noises: dict[str, Tensor]
-    """The universal noise of each source, if the attack had one."""
+    noises: dict[str, Any]
+    """The universal noise or patch of each source, if the attack had one."""
 
     @property
     def sources(self) -> list[str]:
@@ -87,7 +89,7 @@ class Matrix(Tabular):
     def target_rate(self) -> NDArray[np.float64] | None:
         """The share predicted as the attack's target, if it had one, shape (sources, targets)."""
         rates = [[report.target_rate for report in row.values()] for row in self.reports.values()]
-        return None if rates[0][0] is None else np.array(rates)
+        return np.array(rates, float) if any(row[0] is not None for row in rates) else None
 
     @property
     def provenance(self) -> Provenance:
@@ -106,7 +108,9 @@ class Matrix(Tabular):
             path: The file. An existing one is replaced, atomically.
         """
         rows = [*self.reports.values(), self.control]
-        noises = (one.detach().cpu().contiguous().clone() for one in self.noises.values())
+        patches = {name: one for name, one in self.noises.items() if isinstance(one, Patch)}
+        values = self.noises | {name: patch.pixels for name, patch in patches.items()}
+        noises = (one.detach().cpu().contiguous().clone() for one in values.values())
         packed = safetensors.torch.save({str(row): one for row, one in enumerate(noises)})
         saving.write_result(
             path,
@@ -116,6 +120,7 @@ class Matrix(Tabular):
             targets=self.targets,
             reports=[[encoded(report, path) for report in row.values()] for row in rows],
             noises=base64.b64encode(packed).decode() if self.noises else None,
+            patches=[patches[name].settings() if name in patches else None for name in values],
         )
 
     @property
@@ -173,7 +178,7 @@ class Matrix(Tabular):
 def matrix(
     models: Mapping[str, nn.Module],
     loader: Loader,
-    attack: AnyAttack | Universal | Tensor | Mapping[str, Tensor],
+    attack: AnyAttack | Universal[Any] | Change | Mapping[str, Change],
     *,
     fit_loader: Loader | None = None,
     sources: Sequence[str] | None = None,
@@ -191,8 +196,9 @@ def matrix(
         models: The networks by name. All take the same images: give each its own mean, std and
             size with :class:`~advnoise.models.Preprocessed`, as ``models.load`` does.
         loader: The images to score.
-        attack: A per-image attack; a :class:`~advnoise.UniversalNoise` to fit on each source; or
-            ready-made noises, as one tensor or a dict by name.
+        attack: A per-image attack; a :class:`~advnoise.UniversalNoise` or
+            :class:`~advnoise.UniversalPatch` to fit on each source; or a ready-made noise or
+            patch, or a dict of them by name.
         fit_loader: The images to fit a universal noise on. Keep them apart from ``loader``'s.
         sources: The names of the networks to attack. By default, all.
         topk: The values of k. By default 1 and, if there are more classes, 5.
@@ -223,6 +229,8 @@ def matrix(
             "Pass fit_loader= with a universal noise that is to be fitted, and only then."
         )
 
+    given = normalization or getattr(attack, "normalization", None)
+    normalization = normalization_of(*models.values(), given=given)
     settings = {"target": target, "bounds": bounds, "normalization": normalization, "seed": seed}
     space, per_image, noises = PixelSpace(bounds or (0, 1), normalization), None, {}
     fitting = {}
@@ -234,8 +242,9 @@ def matrix(
             noises[name] = fitter.fit(
                 models[name], fit_loader, progress=progress, distributed=distributed
             )
-    elif isinstance(attack, Tensor | Mapping):
-        noises = {"noise": attack} if isinstance(attack, Tensor) else dict(attack)
+    elif isinstance(attack, Change | Mapping):
+        name = "patch" if isinstance(attack, Patch) else "noise"
+        noises = dict(attack) if isinstance(attack, Mapping) else {name: attack}
         if not noises:
             raise ValueError("The dict of noises is empty.")
     else:
@@ -243,7 +252,8 @@ def matrix(
         space, seed = per_image.space, per_image.seed
 
     changes = list(noises or names)
-    norm = "linf" if per_image is None else per_image.norm
+    norms = {name: per_image.norm if per_image else norm_of(noises[name]) for name in changes}
+    norm = norms[changes[0]]
 
     def rate(part: Part) -> list[Report]:
         """Each source's report on each target, and then the controls."""
@@ -254,12 +264,12 @@ def matrix(
         origin, largest, reports = first.origin, torch.zeros_like(first.origin), []
         for source in changes:
             if per_image is None:
-                images = apply_noise(first.images, noises[source], **vars(space))
-                aim, search = first.target(target), None
+                images = apply_change(first.images, noises[source], space)
+                aim, search = first.target(target_of(noises[source], target)), None
             else:
                 search = clean[source].search(per_image, stop_early=False)
                 images, aim = search.threat.images(per_image.answer(search)), search.goal.target
-            distance = first.distance(images, norm)
+            distance = first.distance(images, norms[source])
             for name, one in clean.items():
                 if per_image is not None and search is not None and name == source:
                     reports.append(rate_search(per_image, search, one, images))
@@ -275,7 +285,7 @@ def matrix(
 
     def done_by(source: str) -> Provenance:
         if per_image is None:
-            done = provenance.of_noise(noises[source], space, target)
+            done = provenance.of_change(noises[source], space, target_of(noises[source], target))
         else:
             done = provenance.of_attack(per_image)
         made_on = walk.models[backends[source]] if per_image or fitting else None

@@ -30,7 +30,14 @@ class _DefaultEps(float):
 
 @dataclass(frozen=True, kw_only=True)
 class Universal(Generic[C], CommonSettings, ABC):
-    """A way to fit one noise or patch for all images."""
+    """A way to fit one noise or patch for all images.
+
+    Args:
+        eps: The bound, in pixel units. By default, 0.05 of the range.
+        norm: ``"linf"``, ``"l2"`` or ``"l1"``.
+        target: One class for all images, as an index or a name. Without it, any wrong class will
+            do.
+    """
 
     eps: float = _DefaultEps(0.05)
     budget: int | None = None
@@ -58,7 +65,13 @@ class Universal(Generic[C], CommonSettings, ABC):
         """The algorithm. It keeps the best noise so far in ``fitting.fit``."""
 
     def fit(self, model: Sources, loader: Loader | None = None, **options: Any) -> C:
-        """Give the noise or patch alone. The arguments are those of :meth:`run`."""
+        """Give the noise or patch alone. The arguments are those of :meth:`run`.
+
+        Args:
+            model: The source network, or a list or dict of them to fool at once.
+            loader: The fitting images. Without them, the fit is data-free.
+            options: The other arguments of :meth:`run`.
+        """
         return self.run(model, loader, **options).noise
 
     @entry_point
@@ -82,6 +95,7 @@ class Universal(Generic[C], CommonSettings, ABC):
         Raises:
             FitInterrupted: On Ctrl-C, with the best noise so far.
         """
+        self = self.for_models(*_networks(model))
         ranks = Ranks.of(distributed)
         with ExitStack() as stack:
             backends = [stack.enter_context(Backend.borrow(one)) for one in _networks(model)]

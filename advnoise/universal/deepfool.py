@@ -30,6 +30,8 @@ class DeepFoolNoise(Universal[torch.Tensor]):
         fooling_rate: Stop after a pass that leaves this share of predictions changed.
         budget: Also stop once this many image-gradients are spent.
         steps: DeepFool's most iterations per image.
+        norm: ``"linf"`` or ``"l2"``.
+        target: It takes none. :class:`UniversalNoise` does.
 
     Example:
         >>> noise = advnoise.DeepFoolNoise(epochs=1, seed=0).fit(model, loader)

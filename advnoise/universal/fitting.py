@@ -48,6 +48,7 @@ class Fit(Generic[C]):
     noises: list[C] = field(default_factory=list)
     """The noise of each finished start."""
     history: list[Epoch] = field(default_factory=list)
+    """The objective and the validation errors after each epoch of each start."""
     gradients: int = 0
     """The image-gradients that this process spent."""
     score: Score | None = None

@@ -21,6 +21,7 @@ from advnoise.universal.base import Sources
 from advnoise.universal.fitting import Fitting
 from advnoise.universal.pattern import TiledNoise
 from advnoise.universal.recipe import Recipe, Start
+from advnoise.universal.signatures import RecipeOf
 
 # Ours, chosen on held-out fitting images: the tile's side, and Adam's rate as a share of eps.
 _TILE, _RATE = 24, 0.8
@@ -73,6 +74,9 @@ class UniversalNoise(Recipe[Tensor]):
 
         The paper states neither its batch size (32 here) nor its number of starts (one here).
 
+        Args:
+            settings: Any of :class:`UniversalNoise`, in place of the paper's.
+
         Example:
             >>> recipe = advnoise.UniversalNoise.paper(epochs=2, starts=2)
             >>> len(recipe.run(model, loader, validation_loader=loader).history)
@@ -117,6 +121,7 @@ def _tile_side(networks: Sequence[nn.Module], shortest: int) -> int | None:
     return math.ceil(_TILE / patch) * patch if shortest >= SMALLEST_PHOTOGRAPH else None
 
 
+@RecipeOf(UniversalNoise)
 def universal_noise(
     model: Sources,
     loader: Loader | None = None,

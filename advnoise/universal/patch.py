@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from advnoise._helpers.settings import check_count
@@ -73,10 +72,8 @@ class UniversalPatch(Recipe[Patch]):
         check_planar(image, "A patch")
         grey = image.new_full((*image.shape[:2], *self._sides), 0.5)
         self.placement.check_fits(grey.shape[1:], image)
-        target = self.target
-        index = target if isinstance(target, str | None) else int(torch.as_tensor(target))
         return Start(
-            PlacedPatch(self.placement, index, self.space),
+            PlacedPatch(self.placement, self.target, self.space),
             grey,
             Adam((*self.betas,), ADAM_EPSILON, per_component=True),
             self.step_size or _RATE,

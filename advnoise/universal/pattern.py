@@ -1,7 +1,7 @@
 """What a fit learns, and how that gets onto an image: a tiled noise, or a placed patch."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -69,7 +69,7 @@ class TiledNoise:
 @dataclass(frozen=True)
 class PlacedPatch:
     placement: Placement
-    target: int | str | None
+    target: Any
     space: PixelSpace
 
     def learned(self, values: Tensor) -> Tensor:

@@ -129,7 +129,7 @@ def test_a_fit_finds_a_linear_models_best_patch(placement):
     assert (model(apply_patch(images, patch)).argmax(1) == 1).all()
 
 
-def test_an_untargeted_patch_is_scored_beside_a_random_one():
+def test_an_untargeted_patch_causes_errors():
     model, images, labels = colour_problem()
     fit = advnoise.UniversalPatch(size=5, budget=100).run(model, [(images, labels)] * 2)
     assert advnoise.evaluate(model, [(images, labels)], fit.noise).error[1] > 0.5
@@ -156,3 +156,39 @@ def test_any_opaque_png_is_a_patch(tmp_path):
         load_patch(tmp_path / "clear.png")
     with pytest.raises(ValueError, match="Lossy"):
         save_patch(Patch(torch.rand(3, 2, 2)), tmp_path / "patch.jpg")
+
+
+def green():
+    return Patch(torch.eye(3)[1].view(3, 1, 1).repeat(1, 4, 5), target=1)
+
+
+def test_evaluate_rates_a_patch_at_its_own_target():
+    model, images, labels = colour_problem()
+    report = advnoise.evaluate(model, loader_of(images, labels), green())
+    assert report.target_rate == 1 and report.error[1] == pytest.approx(
+        (labels != 1).float().mean()
+    )
+    assert set(report.per_image["distance"]) == {20} and report.provenance["norm"] == "l0"
+
+
+@pytest.mark.parametrize("fitted", [True, False])
+def test_a_matrix_of_patches_saves_and_loads(fitted, tmp_path):
+    model, images, labels = colour_problem()
+    models = {"own": model, "rolled": Wrapped(model, lambda x: x.roll(1, 1))}
+    loader, settings = loader_of(images, labels), {}
+    if fitted:
+        settings = {"fit_loader": loader, "sources": ["own"]}
+    patch = advnoise.UniversalPatch(size=(4, 5), target=1, budget=90) if fitted else green()
+    with pytest.warns(advnoise.AdvnoiseWarning, match="rolled.*chance"):
+        table = advnoise.transfer.matrix(models, loader, patch, **settings)
+    table.save(tmp_path / "matrix.json")
+    loaded = advnoise.io.load_report(tmp_path / "matrix.json")
+    (found,) = loaded.noises.values()
+    assert loaded.target_rate.tolist() == [[1, 0]]
+    assert torch.equal(found.pixels, green().pixels) and found.target == 1
+
+
+def test_the_transform_patches_its_share_of_the_images():
+    transform = advnoise.training.AddPatch(green(), probability=0.25)
+    sums = torch.stack([transform(torch.zeros(3, 9, 9)).sum() for _ in range(400)])
+    assert sums.unique().tolist() == [0, 20] and 70 < sums.count_nonzero() < 130

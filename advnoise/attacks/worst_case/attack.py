@@ -14,7 +14,7 @@ from advnoise.engine.search import Search, Stage
 
 @dataclass(frozen=True, kw_only=True)
 class WorstCase(Attack):
-    """The attack to publish a robust accuracy with, under L-infinity, L2, L1 or L0.
+    r"""The attack to publish a robust accuracy with, under L-infinity, L2, L1 or L0.
 
     It runs rounds of short attacks, each longer than the last and each on the images that are
     nearer to breaking. A stage goes on to further images for as long as it finds something. Most
@@ -22,6 +22,16 @@ class WorstCase(Attack):
     ``sigmoid(z / (width * mean|z|))``, with a width that falls to zero during a run, and rounding
     has the slope one. Others take the true gradient of a scale-free loss, seek the smallest change,
     or search at random. :doc:`/worst-case` lists them, and what a randomised model gets.
+
+    It has no one paper. For the margin m, and the points :math:`U_s` that stage s finds within
+    ``eps`` and the bounds, an image is robust if
+
+    .. math:: \max_s \max_{u \in U_s} m(u) \le 0
+
+    It builds on :class:`APGD`, :class:`FAB`, :class:`FMN`, :class:`SigmaZero`, :class:`Square` and
+    :class:`SparseRS`, on the backward approximations of
+    `Athalye et al. (2018) <https://arxiv.org/abs/1802.00420>`_, and on the choice of classes of
+    `Melamed et al. (2024) <https://arxiv.org/abs/2407.02240>`_.
 
     Args:
         effort: Scales the length of every stage.
