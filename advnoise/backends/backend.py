@@ -208,7 +208,7 @@ class Backend(Router):
             images, objective, skip = inputs
             if objective is not None:
                 return None, self.network.probe(images, self._checking(objective), route, skip)
-            logits = self.network.logits(images, route)
+            logits = self.network.logits(images, route).detach()  # hidden weights are not frozen
             nothing = logits[:, :0]
             return None, (Probe(logits, nothing, nothing), None)
 

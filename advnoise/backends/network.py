@@ -1,5 +1,6 @@
 """The user's model as a function from images to logits, and its input gradient by autograd."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property, partial
@@ -246,9 +247,14 @@ def _gradients(
     loss: Tensor, leaf: Tensor, logits: Tensor, again: bool = False
 ) -> tuple[Tensor, Tensor]:
     if loss.requires_grad and logits.requires_grad:
-        gradient, slope = torch.autograd.grad(
-            loss, (leaf, logits), torch.ones_like(loss), retain_graph=again, allow_unused=True
-        )
+        try:
+            gradient, slope = torch.autograd.grad(
+                loss, (leaf, logits), torch.ones_like(loss), retain_graph=again, allow_unused=True
+            )
+        except RuntimeError as error:
+            if re.match("(the )?derivative for .* is not implemented", str(error)):
+                raise NoGradientError from error
+            raise
         if gradient is not None:
             return gradient, slope
     raise NoGradientError

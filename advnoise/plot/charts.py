@@ -1,7 +1,7 @@
 """Pictures of figures: accuracy against eps, the course of a fit, and the transfer matrix."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-History = Fit[Any] | Sequence[Epoch]
+History = Fit | Sequence[Epoch]
 
 _DARK_TEXT_FROM = 55  # per cent, where viridis turns light
 

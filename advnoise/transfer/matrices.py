@@ -178,7 +178,7 @@ class Matrix(Tabular):
 def matrix(
     models: Mapping[str, nn.Module],
     loader: Loader,
-    attack: AnyAttack | Universal[Any] | Change | Mapping[str, Change],
+    attack: AnyAttack | Universal | Change | Mapping[str, Change],
     *,
     fit_loader: Loader | None = None,
     sources: Sequence[str] | None = None,

@@ -52,7 +52,7 @@ def _own_batch_size(loader: Any) -> int:
 class Ascent:
     """Divides a budget into starts and steps, and runs them."""
 
-    def __init__(self, recipe: Recipe[Any], fitting: Fitting, loader: Loader | None) -> None:
+    def __init__(self, recipe: Recipe, fitting: Fitting, loader: Loader | None) -> None:
         self.recipe, self.fitting = recipe, fitting
         ranks, sources = fitting.ranks, len(fitting.backends)
         self.data_free = loader is None

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -19,7 +19,7 @@ from advnoise.engine.diagnostics import warn
 from advnoise.evaluation.progress import progress_bar
 from advnoise.threat.goal import AUTOMATIC_TARGETS, is_per_image
 from advnoise.threat.norms import LENGTHS
-from advnoise.universal.fitting import C, Fit, FitInterrupted, Fitting
+from advnoise.universal.fitting import Fit, FitInterrupted, Fitting
 
 Sources = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
 
@@ -29,7 +29,7 @@ class _DefaultEps(float):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Universal(Generic[C], CommonSettings, ABC):
+class Universal(CommonSettings, ABC):
     """A way to fit one noise or patch for all images.
 
     Args:
@@ -64,7 +64,7 @@ class Universal(Generic[C], CommonSettings, ABC):
     def learn(self, fitting: Fitting, loader: Loader | None) -> None:
         """The algorithm. It keeps the best noise so far in ``fitting.fit``."""
 
-    def fit(self, model: Sources, loader: Loader | None = None, **options: Any) -> C:
+    def fit(self, model: Sources, loader: Loader | None = None, **options: Any) -> Any:
         """Give the noise or patch alone. The arguments are those of :meth:`run`.
 
         Args:
@@ -83,7 +83,7 @@ class Universal(Generic[C], CommonSettings, ABC):
         validation_loader: Loader | None = None,
         progress: bool | None = None,
         distributed: Distributed = True,
-    ) -> Fit[C]:
+    ) -> Fit:
         """Fit a noise or patch, and give it with its score and history.
 
         Args:

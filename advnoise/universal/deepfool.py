@@ -19,7 +19,7 @@ from advnoise.universal.fitting import Epoch, Fitting, count_faults
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeepFoolNoise(Universal[torch.Tensor]):
+class DeepFoolNoise(Universal):
     """The method of Moosavi-Dezfooli et al. (2017): add each unfooled image's DeepFool change.
 
     It goes one image at a time, so several ranks take turns, each with its share of the images. It

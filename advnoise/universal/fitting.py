@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import chain
 from statistics import fmean
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,14 +18,11 @@ from advnoise.evaluation.evaluate import evaluate
 from advnoise.evaluation.report import Report
 from advnoise.threat.change import Change, apply_change
 from advnoise.threat.labels import Labels, predictions
-from advnoise.threat.patch import Patch
 from advnoise.threat.pixels import PixelSpace
 from advnoise.universal.scoring import Score
 
 # Images that are thoroughly fooled have no gradient either, so only nearly all is a fault.
 _FAULTY_SHARE_OF_ZEROS = 0.9
-
-C = TypeVar("C", Tensor, Patch)
 
 
 class Epoch(NamedTuple):
@@ -40,12 +37,12 @@ class Epoch(NamedTuple):
 
 
 @dataclass
-class Fit(Generic[C]):
+class Fit:
     """What :meth:`UniversalNoise.run` found."""
 
-    noise: C
+    noise: Any
     """The best noise, shaped like one image and in pixel units, or patch. On the model's device."""
-    noises: list[C] = field(default_factory=list)
+    noises: list[Any] = field(default_factory=list)
     """The noise of each finished start."""
     history: list[Epoch] = field(default_factory=list)
     """The objective and the validation errors after each epoch of each start."""
@@ -75,7 +72,7 @@ class Fitting:
     ranks: Ranks
     validation: Loader | None
     bar: Any
-    fit: Fit[Any] = field(default_factory=lambda: Fit(torch.empty(0)))
+    fit: Fit = field(default_factory=lambda: Fit(torch.empty(0)))
     latest: Callable[[], Change] | None = None
     """Gives the change of the start that is running."""
     faults: Tensor | None = None

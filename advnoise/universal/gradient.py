@@ -28,7 +28,7 @@ _TILE, _RATE = 24, 0.8
 
 
 @dataclass(frozen=True, kw_only=True)
-class UniversalNoise(Recipe[Tensor]):
+class UniversalNoise(Recipe):
     """One noise for all images, learned with Adam. :doc:`/universal-noise` explains the recipe.
 
     Args:
@@ -142,4 +142,6 @@ def universal_noise(
         >>> noise = advnoise.universal_noise(model, loader, eps=10 / 255, budget=50, seed=0)
         >>> adversarial = advnoise.apply_noise(images, noise)
     """
-    return UniversalNoise(**settings).fit(model, loader, progress=progress, distributed=distributed)
+    recipe = UniversalNoise(**settings)
+    noise: Tensor = recipe.fit(model, loader, progress=progress, distributed=distributed)
+    return noise

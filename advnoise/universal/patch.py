@@ -23,7 +23,7 @@ _RATE = 0.1  # of the pixels' range; ours, chosen on held-out fitting images
 
 
 @dataclass(frozen=True, kw_only=True)
-class UniversalPatch(Recipe[Patch]):
+class UniversalPatch(Recipe):
     r"""One patch for all images (`Brown et al., 2017 <https://arxiv.org/abs/1712.09665>`_).
 
     .. math:: \max_p \; \mathbb{E}_{x, T} \; L(f(T(x, p)))
@@ -121,4 +121,5 @@ def universal_patch(
         normalization=normalization,
         seed=seed,
     )
-    return recipe.fit(model, loader, progress=progress, distributed=distributed)
+    patch: Patch = recipe.fit(model, loader, progress=progress, distributed=distributed)
+    return patch

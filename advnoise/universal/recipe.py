@@ -12,7 +12,6 @@ from advnoise.threat.losses import Loss
 from advnoise.universal.adam import Adam
 from advnoise.universal.augmentations import jitter
 from advnoise.universal.base import Universal
-from advnoise.universal.fitting import C
 from advnoise.universal.pattern import Pattern
 
 
@@ -27,7 +26,7 @@ class Start(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe(Universal[C]):
+class Recipe(Universal):
     """:class:`~advnoise.UniversalNoise` says what each setting means."""
 
     epochs: int | None = None

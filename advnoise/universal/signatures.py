@@ -25,7 +25,7 @@ class FitFunction(Protocol[Settings]):
 
 
 class RecipeOf(Generic[Settings]):
-    def __init__(self, build: Callable[Settings, Universal[Tensor]]) -> None:
+    def __init__(self, build: Callable[Settings, Universal]) -> None:
         self.build = build
 
     def __call__(self, function: Function) -> Function | FitFunction[Settings]:

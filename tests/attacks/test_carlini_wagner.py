@@ -86,3 +86,9 @@ def test_it_is_as_near_as_torchattacks(problem):
 def test_bad_settings_are_named(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         advnoise.CarliniWagner(**setting)
+
+
+def test_weights_that_the_module_hides_leave_no_graph_behind():
+    model, images, labels = linear_problem(count=4)
+    hiding = Wrapped(torch.nn.Identity(), lambda x: model(x))
+    assert advnoise.CarliniWagner(steps=50, rounds=2).run(hiding, images, labels).success.all()

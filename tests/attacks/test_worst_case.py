@@ -158,3 +158,55 @@ def test_straight_through_keeps_the_value_and_takes_the_surrogates_gradient():
         assert torch.allclose(torch.autograd.grad(output.sum(), images)[0], slope)
     with pytest.raises(ValueError, match="surrogate="):
         StraightThrough(lambda x: x[..., :2])(images)
+
+
+def test_l0_finds_the_one_set_of_many_pixels_that_breaks():
+    model, images, _ = linear_problem(classes=2, count=8, shape=(60,))
+    images, labels = torch.rand_like(images), torch.zeros(8, dtype=torch.long)
+    slope = model[1].weight.detach().diff(dim=0)
+    reach = torch.maximum(slope * (1 - images), -slope * images).topk(24).values
+    gaps = reach.sum(1) - reach[:, -1] / 10 + model(images).detach().diff()[:, 0]
+    # Each image carries its own gap, in a feature that may not change.
+    shifted = Wrapped(nn.Identity(), lambda x: model(x[:, 1:]) + 100 * x[:, :1] * torch.eye(2)[0])
+    rows, mask = torch.cat([gaps[:, None] / 100, images], 1), torch.arange(61) > 0
+    attack = advnoise.WorstCase(eps=24, norm="l0", mask=mask, effort=0.1)
+    assert attack.run(shifted, rows, labels).success.all()
+
+
+def test_a_steep_class_is_found_however_low_it_ranks():
+    layer, images = nn.Linear(300, 200), torch.full((12, 300), 0.5)
+    layer.weight.data[1] *= 30
+    logits = torch.cat([torch.tensor([2.0, -20]), torch.zeros(198)])
+    layer.bias.data = logits - layer.weight.data.sum(1) / 2
+    eps = 1.05 * 22 / (layer.weight[1] - layer.weight[0]).norm().item()
+    attack = advnoise.WorstCase(eps=eps, norm="l2", effort=0.2)
+    assert (layer(attack(layer, images)).argmax(1) == 1).all()
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_scores_that_are_flat_are_no_defence(norm):
+    model, images, labels = linear_problem(classes=3, count=6)
+    slopes, gaps = slopes_and_gaps(model, images, labels)
+    distance = (gaps / slopes.norm(1 if norm == "linf" else 2, 2)).nan_to_num(torch.inf).amin(1)
+    flat = Wrapped(model, after=lambda logits: 5.0 * (logits == logits.amax(1, keepdim=True)))
+    attack = advnoise.WorstCase(eps=1.6 * distance.max().item(), norm=norm, effort=0.3)
+    assert attack.run(flat, images, labels).success.all()
+
+
+def test_floor_division_counts_as_a_missing_gradient():
+    model, images, labels = linear_problem(count=4)
+    coarse = Wrapped(model, lambda x: x * 255 // 4 * 4 / 255)
+    assert advnoise.WorstCase(eps=0.2, effort=0.1).run(coarse, images, labels).success.all()
+    with pytest.raises(advnoise.NoGradientError):
+        advnoise.pgd(coarse, images, labels, eps=0.2)
+
+
+@pytest.mark.parametrize("width", [1e8, torch.inf])
+def test_l1_needs_neither_gradients_nor_bounds(width):
+    model, images, labels = linear_problem(classes=3, count=12, shape=(8,))
+    slopes, gaps = slopes_and_gaps(model, images, labels)
+    distance = (gaps / slopes.abs().amax(2)).nan_to_num(torch.inf).amin(1)
+    eps = 1.1 * distance.median().item()
+    attack = advnoise.WorstCase(eps=eps, norm="l1", bounds=(-width, width), effort=0.1)
+    success = attack.run(Wrapped(model, torch.detach), images, labels).success
+    assert_exact(success, distance, eps, slack=0.2)

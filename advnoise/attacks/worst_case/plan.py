@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-Aim = Literal["any class", "rivals", "refining", "scale-free", "reversed", "smallest"]
+Aim = Literal["any class", "rivals", "refining", "scale-free", "reversed", "smallest", "corners"]
 
 
 class Reach(NamedTuple):
@@ -40,10 +40,14 @@ REMEDIES = ("scale-free", "reversed", "smallest", "random search")
 ALL, _MANY, _SAMPLE, _NONE = Reach(0, 1), Reach(0.55, 0.2), Reach(2, 0.1), Reach(2, 0)
 _NEAR, _NEARER, _NEAREST = Reach(0.78, 0.03), Reach(0.9, 0), Reach(0.94, 0)
 
+AT_THE_NEAREST = Gradients(ALL, "rivals", 10, smoothing=0)
+"""With many classes: for the images that have a linearised boundary within eps."""
+
 ROUNDS: tuple[tuple[Gradients | RandomSearch, ...], ...] = (
     (
         Gradients(ALL, "any class", 15, smoothing=0.3),
         Gradients(ALL, "rivals", 10, runs=2, smoothing=0.5),
+        Gradients(ALL, "corners", 3, runs=2),
         RandomSearch(ALL, 0, 0, 0.01),
     ),
     (
@@ -57,6 +61,7 @@ ROUNDS: tuple[tuple[Gradients | RandomSearch, ...], ...] = (
         Gradients(_NEAR, "any class", 40, smoothing=1),
         Gradients(_NEAR, "rivals", 40, runs=4, smoothing=0.15),
         Gradients(_NEAR, "scale-free", 40, runs=2),
+        Gradients(_NEAR, "corners", 5, runs=RIVALS),
         Gradients(_NEAR, "reversed", 20),
         Gradients(_NONE, "scale-free", 100, runs=RIVALS),
         Gradients(_NONE, "smallest", 100, runs=RIVALS),

@@ -8,10 +8,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from advnoise.attacks.minimal.boundary import linear_distances
+from advnoise.attacks.gradient.corners import run_corners
 from advnoise.attacks.rivals import towards_each
 from advnoise.attacks.worst_case.plan import (
     ALL,
+    AT_THE_NEAREST,
     REMEDIES,
     RIVALS,
     ROUNDS,
@@ -20,7 +21,14 @@ from advnoise.attacks.worst_case.plan import (
     RandomSearch,
     Reach,
 )
-from advnoise.attacks.worst_case.runs import RandomWalk, flat_gradients, run_gradients, run_smallest
+from advnoise.attacks.worst_case.ranking import nearest_rivals
+from advnoise.attacks.worst_case.runs import (
+    RandomWalk,
+    flat_gradients,
+    run_gradients,
+    run_labels_only,
+    run_smallest,
+)
 from advnoise.backends.network import NoGradientError
 from advnoise.engine.search import Search, Stage
 from advnoise.threat.goal import Goal
@@ -28,7 +36,6 @@ from advnoise.threat.losses import lead, log_odds, targeted_dlr
 from advnoise.threat.objective import Objective
 
 # All of these are ours.
-_CANDIDATES = 36  # the rivals are those with the nearest linearised boundaries (MALT)
 _NEWS = 0.2  # a stage has found something if it breaks an image or takes this share of its margin
 _CONTENDING = 0.25  # a rival gets restarts if it came within this share of the margin of the best
 _PAYING = 0.02  # of the standing images
@@ -62,6 +69,8 @@ class Rounds:
             for stage in stages:
                 with suppress(NoGradientError):
                     self._run_stage(stage)
+            if number == len(ROUNDS):
+                search.delegate(partial(run_labels_only, self.effort), flat)
             search.stages.append(Stage(f"round {number}", search.robust()))
 
         log, useless = search.gradients, flat | (self.by_search > self.by_gradient + _MASKED)
@@ -69,6 +78,8 @@ class Rounds:
         search.gradients = log._replace(stalled=log.stalled & False, masked=examined & useless)
 
     def _run_stage(self, stage: Gradients | RandomSearch) -> None:
+        if stage.aim == "corners" and self.search.threat.norm.order > 1:
+            return
         standing, reach = self.search.count_robust(), stage.reach
         if isinstance(stage, RandomSearch):
             run = partial(self._search_at_random, stage)
@@ -114,6 +125,8 @@ class Rounds:
             if stage.aim == "smallest":
                 return run_smallest(branch, rival, steps)
             objective = _objective(stage.aim, branch.goal, rival)
+            if stage.aim == "corners":
+                return run_corners(branch, objective, math.ceil(steps))
             objective = Objective(_negated, (objective,)) if reverse else objective
             start = branch.best.points.clone() if refining else None
             return run_gradients(branch, objective, steps, stage.smoothing, start=start)
@@ -137,15 +150,12 @@ class Rounds:
         return order.gather(1, torch.arange(stage.runs, device=order.device) % contending)
 
     def _rank_rivals(self) -> None:
-        """With many classes, the likeliest are often not the nearest (Melamed et al., 2024)."""
         search, self.ranked = self.search, True
-        candidates = search.goal.rivals(search.clean_logits, _CANDIDATES)
-        if candidates.shape[1] <= RIVALS or not search.goal.plain:
-            return
-        parts = [linear_distances(search, part) for part in candidates.split(RIVALS, 1)]
-        nearest = torch.cat(parts, 1).argsort(dim=1, stable=True)[:, :RIVALS]
-        self.rivals = candidates.gather(1, nearest)
-        self.by_rival.fill_(-1)
+        if search.goal.plain and search.backend.count_classes() > RIVALS + 1:
+            self.rivals, distance = nearest_rivals(search, RIVALS)
+            self.by_rival.fill_(-1)
+            # Such an image may have seemed far, as long as only the likeliest classes were tried.
+            self._runs(AT_THE_NEAREST, distance <= search.threat.eps, reverse=False)
 
     def _search_at_random(self, stage: RandomSearch, wanted: Tensor) -> None:
         attempt = partial(self.walk.part, stage.first, stage.last)

@@ -7,10 +7,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from advnoise.attacks.black_box.cgba import CGBA
+from advnoise.attacks.black_box.rays import RayS
 from advnoise.attacks.black_box.sparse_rs import run_sparse_rs, share_at
 from advnoise.attacks.black_box.square import area_at, run_square
 from advnoise.attacks.gradient.annealed import run_annealed
 from advnoise.attacks.gradient.apgd import run_apgd
+from advnoise.attacks.minimal.base import run_minimal
 from advnoise.attacks.minimal.fab import run_fab
 from advnoise.attacks.minimal.fmn import FMN
 from advnoise.attacks.minimal.sigma_zero import run_sigma_zero
@@ -18,6 +21,8 @@ from advnoise.backends.network import NoGradientError
 from advnoise.engine.search import Search
 from advnoise.threat.norms import NORMS, channels
 from advnoise.threat.objective import Objective
+from advnoise.threat.pixels import PixelSpace
+from advnoise.threat.threat import Threat
 
 # Ours. A sparse change must first find its pixels, which takes this many times as many steps.
 _LENGTH_BY_ORDER: dict[float, float] = {1: 2.5, 0: 6}
@@ -53,6 +58,21 @@ def run_smallest(search: Search, rival: Tensor, steps: float) -> Tensor:
     return threat.project(run_fab(search, rival, math.ceil(steps)))
 
 
+def run_labels_only(effort: float, search: Search, _: Tensor | slice) -> Tensor:
+    """Come back from afar by the label alone, for scores that are too flat for random search."""
+    threat = search.threat
+    if threat.norm.order <= 1 or not math.isfinite(threat.space.width):
+        return search.best.points
+    attack = (CGBA if threat.norm.order == 2 else RayS)(**vars(threat.space))
+
+    def approach(nearest: Search, _: Tensor | slice) -> Tensor:
+        attack.approach(nearest, math.ceil(effort * _QUERIES), search)
+        return nearest.best.points
+
+    run_minimal(search, approach, refine=0)
+    return search.best.points
+
+
 def flat_gradients(search: Search) -> Tensor:
     """Whether each open image's true gradient is zero or missing, at a random point."""
     with suppress(NoGradientError):
@@ -80,10 +100,16 @@ def _search_at_random(search: Search, progress: list[float], start: Tensor | Non
         return run_square(search, [*map(area_at, progress)], start)
     if threat.sparse:
         return run_sparse_rs(search, [*map(share_at, progress)], start)
-    if not math.isfinite(threat.space.width):
-        return threat.origin
     # Under L1, as many whole pixels as the ball is sure to hold.
-    pixels = threat.eps // (channels(threat.origin) * threat.space.width)
+    space = threat.space if threat.eight_bit else _within_reach(threat)
+    pixels = threat.eps // (channels(threat.origin) * space.width)
     sparse = search.branch(None, stop_early=search.stopping and pixels > 0)
-    sparse.threat = replace(threat, norm=NORMS["l0"], eps=max(pixels, 1))
+    sparse.threat = replace(threat, norm=NORMS["l0"], eps=max(pixels, 1), space=space)
     return threat.project(_search_at_random(sparse, progress, start))
+
+
+def _within_reach(threat: Threat) -> PixelSpace:
+    """The pixel space without the values that no change reaches: bounds may be infinite."""
+    (low, high), (least, most) = threat.space.bounds, map(float, threat.origin.aminmax())
+    bounds = max(low, least - threat.eps), min(high, most + threat.eps)
+    return replace(threat.space, bounds=bounds)
