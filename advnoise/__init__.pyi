@@ -50,6 +50,8 @@ from .attacks.transforms import DiverseInputs as DiverseInputs
 from .attacks.transforms import Momentum as Momentum
 from .attacks.transforms import Smoothing as Smoothing
 from .attacks.worst_case import WorstCase as WorstCase
+from .auditing.results import Audit as Audit
+from .auditing.run import audit as audit
 from .backends.network import NoGradientError as NoGradientError
 from .backends.options import speed as speed
 from .engine.diagnostics import AdvnoiseWarning as AdvnoiseWarning

@@ -115,6 +115,11 @@ def noises(
     return figure
 
 
+def stretched(noise: Tensor) -> Tensor:
+    """A noise around mid-grey, with its largest change as black or white."""
+    return 0.5 + 0.5 * noise.float() / (noise.abs().max().item() or 1)
+
+
 def _batch(images: Tensor) -> Tensor:
     batch = images[None] if images.ndim == 3 else images
     if batch.ndim != 4 or not len(batch) or batch.shape[1] not in (1, 3):
@@ -162,7 +167,7 @@ def _show(ax: "Axes", image: Tensor, title: str) -> None:
 def _show_noise(ax: "Axes", noise: Tensor, title: str, space: PixelSpace) -> None:
     """Black and white stand for the largest change down and up, as the bar beneath says."""
     peak = noise.abs().max().item()
-    _show(ax, 0.5 + 0.5 * noise.float() / (peak or 1), title)
+    _show(ax, stretched(noise), title)
     bar = ax.inset_axes((0.15, -0.07, 0.7, 0.04), yticks=[])
     bar.imshow(np.linspace(0, 1, 256)[None], "gray", aspect="auto", extent=(-1, 1, 0, 1))
     size = amount(peak, "linf", space.width)
