@@ -42,6 +42,7 @@ Method = Enum(  # type: ignore[misc]
 MODEL_HELP = "A torchvision, timm or Hugging Face name, or your own file.py:function."
 
 Images = Annotated[Path, Argument(help="Class folders, a flat folder, or one image.")]
+FitImages = Annotated[Path | None, Argument(help="The fitting images. None: data-free.")]
 Model = Annotated[str, Option("--model", "-m", help=MODEL_HELP)]
 Weights = Annotated[Path | None, Option(help="Your own checkpoint. It may have other classes.")]
 LabelFile = Annotated[Path | None, Option(help="A CSV or text file of file names and labels.")]
@@ -70,10 +71,19 @@ Steps = Annotated[int | None, Option(help="The number of steps.")]
 StepSize = Annotated[float | None, Option(parser=fraction, metavar="NUMBER", help="As in 1/255.")]
 Loss = Annotated[str | None, Option(help="ce, margin, dlr or mse.")]
 Target = Annotated[str | None, Option(help="A class name or index, least_likely or random.")]
-Budget = Annotated[int | None, Option(help="Image-gradients to spend on each noise.")]
+Budget = Annotated[int | None, Option(help="Image-gradients to spend on each fit.")]
 Queries = Annotated[int | None, Option(help="Queries per image, for a black-box attack.")]
 Topk = Annotated[list[int] | None, Option(help="A k to rate. Repeat it for several.")]
 Seed = Annotated[int, Option(help="Makes the run repeatable.")]
 BatchSize = Annotated[int, Option(min=1, help="Images per batch.")]
 Device = Annotated[str | None, Option(help="By default, the GPU if there is one.")]
+FailUnder = Annotated[
+    float | None,
+    Option(
+        parser=fraction,
+        metavar="NUMBER",
+        help="As in 0.5. Exit with status 3 if the robust accuracy is lower, or is in doubt.",
+    ),
+]
+Test = Annotated[Path | None, Option(help="Other images, to rate the result on.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, and no tables.")]

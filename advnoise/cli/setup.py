@@ -1,6 +1,5 @@
 """From parsed options to the library's objects."""
 
-import json
 import os
 import sys
 from collections.abc import Iterator
@@ -16,11 +15,14 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 import advnoise
+from advnoise.auditing.gate import Gate
 from advnoise.cli.options import Method, class_or_name, per_channel
 from advnoise.data.ranks import rank
 from advnoise.models.builders import names_function
 from advnoise.models.loading import names_clip
 from advnoise.tables import Tabular
+
+_GATE_FAILED = 3  # an error is 1, and a wrong use of the command 2
 
 
 @dataclass(frozen=True)
@@ -89,20 +91,6 @@ class Runtime:
             networks[f"{name} ({files[i]})" if i in files else name] = network
         return networks
 
-    def save(
-        self,
-        noise: Tensor,
-        path: Path,
-        recipe: advnoise.UniversalNoise,
-        source: str,
-        announce: bool = True,
-    ) -> None:
-        if self.writes:
-            facts: dict[str, Any] = {"eps": recipe.radius, "norm": recipe.norm, "source": source}
-            advnoise.io.save_noise(noise, path, **facts)
-            if announce:
-                print(json.dumps({"file": str(path)} | facts) if self.as_json else f"Saved {path}")
-
     def loader(
         self, root: Path, model: nn.Module, labels: Path | None, size: int | None
     ) -> DataLoader[Any]:
@@ -114,14 +102,24 @@ class Runtime:
         classes = getattr(images, "dataset", images).scored_classes if images else None
         if classes is None:
             return model
-        if self.writes:
-            note = f"Only the data set's {len(classes)} classes compete, as is usual for it."
-            print(note, file=sys.stderr)
+        self.tell(f"Only the data set's {len(classes)} classes compete, as is usual for it.")
         return advnoise.models.Restricted(model, classes)
 
     def show(self, result: Tabular) -> None:
         if self.writes:
             print(result.to_json() if self.as_json else result)
+
+    def tell(self, note: object) -> None:
+        """On standard error, so that the output stays JSON."""
+        if self.writes:
+            print(note, file=sys.stderr)
+
+    def enforce(self, gate: Gate | None) -> None:
+        """Say how ``--fail-under`` came out, and exit if it failed."""
+        if gate is not None and self.writes:  # torchrun ends all ranks once one has failed
+            self.tell(gate)
+            if gate.outcome != "passed":
+                sys.exit(_GATE_FAILED)
 
 
 @contextmanager
@@ -164,11 +162,6 @@ def refuse(reason: str, **options: Any) -> None:
     """An option that would be ignored is an error."""
     if unused := given(**options):
         raise ValueError(f"--{next(iter(unused)).replace('_', '-')} has no effect {reason}.")
-
-
-def check_new(path: Path) -> None:
-    if path.exists():
-        raise FileExistsError(f"{path} exists already. Choose another --out.")
 
 
 def _checkpoints(names: list[str], weights: list[Path]) -> dict[int, Path]:

@@ -6,8 +6,10 @@ from typer import Exit, Option, Typer
 
 import advnoise
 from advnoise.cli.commands.attack import attack
+from advnoise.cli.commands.audit import audit
 from advnoise.cli.commands.demo import demo
 from advnoise.cli.commands.evaluate import evaluate
+from advnoise.cli.commands.patch import patch
 from advnoise.cli.commands.study import study
 from advnoise.cli.commands.transfer import transfer
 from advnoise.cli.commands.universal import universal
@@ -18,7 +20,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, attack, universal, evaluate, transfer, study):
+for command in (demo, audit, attack, universal, patch, evaluate, transfer, study):
     app.command()(command)
 
 

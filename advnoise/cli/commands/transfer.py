@@ -15,6 +15,7 @@ def transfer(
     method: o.AttackName = None,
     fit: Annotated[Path | None, Option(help="Images to fit a universal noise on.")] = None,
     noise: Annotated[list[Path] | None, Option(help="A saved noise. Repeat it.")] = None,
+    patch: Annotated[list[Path] | None, Option(help="A saved patch. Repeat it.")] = None,
     eps: o.Eps = None,
     norm: o.Norm = None,
     steps: o.Steps = None,
@@ -45,11 +46,11 @@ def transfer(
 
     steering: dict[str, Any] = {"steps": steps, "step_size": step_size, "loss": loss}
     threat: Any
-    if noise:
-        setup.refuse(
-            "with --noise", attack=method, fit=fit, eps=eps, norm=norm, budget=budget, **steering
-        )
-        threat = {str(path): setup.noise(path) for path in noise}
+    if noise or patch:
+        reason = "with --noise" if noise else "with --patch"
+        setup.refuse(reason, attack=method, fit=fit, eps=eps, norm=norm, budget=budget, **steering)
+        threat = {str(path): setup.noise(path) for path in noise or ()}
+        threat |= {str(path): advnoise.io.load_patch(path) for path in patch or ()}
     elif fit:
         setup.refuse("with --fit", attack=method, **steering)
         threat = advnoise.UniversalNoise(**setup.given(eps=eps, norm=norm, budget=budget))

@@ -1,21 +1,19 @@
 """``advnoise universal``."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 import advnoise
-from advnoise._helpers.files import check_writable
 from advnoise.cli import options as o
-from advnoise.cli.signals import Interruption
 
 
 def universal(
     model: o.Model,
     out: Annotated[Path, Option(help="A new safetensors file for the noise.")],
-    images: Annotated[Path | None, Argument(help="The fitting images. None: data-free.")] = None,
-    test: Annotated[Path | None, Option(help="Other images, to rate the noise on.")] = None,
+    images: o.FitImages = None,
+    test: o.Test = None,
     eps: o.Eps = None,
     norm: o.Norm = None,
     budget: o.Budget = None,
@@ -33,27 +31,17 @@ def universal(
     as_json: o.Json = False,
 ) -> None:
     """Fit one noise for all images and save it. Ctrl-C or SIGTERM saves the best so far."""
-    from advnoise.cli import setup
+    from advnoise.cli import fitting, setup
 
     with setup.runtime(device, batch_size, as_json) as run:
-        if run.writes:
-            check_writable(out)
-            setup.check_new(out)
+        fitting.check_outputs(run, out)
         network = run.model(model, weights, classes, mean, std, prompt, size)
-        shape = size and (advnoise.models.input_shape(network)[0], size, size)
-        recipe = advnoise.UniversalNoise(
-            **setup.given(eps=eps, norm=norm, budget=budget, target=target, seed=seed, shape=shape)
-        )
-        fitting = run.loader(images, network, labels, size) if images else None
-        testing = run.loader(test, network, None, size) if test else None
-        with Interruption() as interruption:
-            try:
-                noise = recipe.fit(run.restricted(network, fitting), fitting)
-            except advnoise.FitInterrupted as interrupted:
-                run.save(interrupted.noise, out, recipe, model)
-                raise
-            interruption.postpone()
-            run.save(noise, out, recipe, model, announce=testing is None)
-        if testing is not None:
-            network = run.restricted(network, testing)
-            run.show(advnoise.evaluate(network, testing, noise, target=recipe.target))
+        settings = setup.given(eps=eps, norm=norm, budget=budget, target=target, seed=seed)
+        recipe = advnoise.UniversalNoise(shape=fitting.shape(network, size), **settings)
+
+        def save(noise: Any) -> dict[str, Any]:
+            facts: dict[str, Any] = {"eps": recipe.radius, "norm": recipe.norm, "source": model}
+            advnoise.io.save_noise(noise, out, **facts)
+            return {"file": str(out)} | facts
+
+        fitting.fit(run, recipe, network, save, images, test, labels, size)
