@@ -2,10 +2,12 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
 from dataclasses import fields
+from functools import partial
 from itertools import count
 
 import pytest
@@ -17,7 +19,7 @@ import advnoise
 from advnoise import cli
 from advnoise.cli.options import Method
 from tests.data.files import lay_out
-from tests.helpers import error, small_network, small_problem, torchrun
+from tests.helpers import Wrapped, error, small_network, small_problem, smooth_images, torchrun
 from tests.test_own_models import save_clip
 
 MODEL = "tests.helpers:small_network"
@@ -108,12 +110,92 @@ def test_a_noise_goes_from_universal_to_evaluate_and_transfer(run, files, tmp_pa
     assert "exists already" in run("universal", *files, "--out", noise)
 
 
-@pytest.mark.parametrize("command", ["demo", "attack", "universal", "study"])
+@pytest.fixture
+def many(files, tmp_path, problem):
+    """Enough images to hold some out, without labels."""
+    paths = [tmp_path / "many" / f"{index}.png" for index in range(80)]
+    advnoise.io.save_images(smooth_images(80, 16), paths)
+    return [tmp_path / "many", *files[1:]]
+
+
+@pytest.mark.parametrize("command", [["universal"], ["patch", "--patch-size", 8]], ids=str)
+def test_a_fit_prints_its_held_out_score(run, many, tmp_path, problem, command):
+    arguments = [*command, *many, "--budget", 400, "--out"]
+    build = advnoise.UniversalNoise if len(command) == 1 else partial(advnoise.UniversalPatch, size=8)
+    loader = DataLoader(advnoise.data.ImageFolder(many[0]), 32)
+    score = build(budget=400, seed=0).run(problem[0], loader).score
+    assert f"It {score}." in run(*arguments, tmp_path / "a.safetensors")
+    output = run(*arguments, tmp_path / "b.safetensors", "--json", "--test", many[0])
+    assert json.loads(output)["score"] == score._asdict() and rate(output) > 0
+
+
+def test_a_patch_goes_from_its_command_to_evaluate_and_transfer(run, files, tmp_path):
+    file, picture = tmp_path / "patch.safetensors", tmp_path / "patch.png"
+    arguments = ["patch", *files, "--patch-size", 8, "--target", 3, "--position", 2, 4]
+    output = run(*arguments, "--budget", 200, "--out", file, "--test", files[0], "--json")
+    saved, drawn = map(advnoise.io.load_patch, (file, picture))
+    assert torch.allclose(saved.pixels, drawn.pixels) and drawn.shape == (3, 8, 8)
+    assert drawn.target == 3 and drawn.placement.position == (2, 4)
+    assert (fitted := rate(output, "target_rate")) > 0.5
+    for command in ("evaluate", "transfer"):
+        assert rate(run(command, *files, "--patch", picture, "--json"), "target_rate") == fitted
+        assert "--eps has no effect" in run(command, *files, "--patch", picture, "--eps", 0.1)
+    file.unlink()
+    assert "patch.png exists already" in run(*arguments, "--out", file)
+    assert "Lossy" in run(*arguments, "--out", tmp_path / "patch.jpg")
+
+
+def test_evaluate_resumes_and_keeps_images(run, files, tmp_path, problem, monkeypatch):
+    arguments = ["evaluate", *files, "--out", tmp_path / "run", "--keep-images", "--json", "--eps"]
+    output = run(*arguments, "2/255")
+    report = advnoise.io.load_report(tmp_path / "run")
+    labels = torch.from_numpy(report.per_image["label"])
+    assert 0 < rate(output) == pytest.approx(error(problem[0], report.images(), labels))
+    monkeypatch.setattr(advnoise.PGD, "answer", lambda *_: pytest.fail("It attacked again."))
+    assert run(*arguments, "2/255") == output
+    assert "holds a run with other" in run(*arguments, "3/255")
+
+
+@pytest.mark.filterwarnings("ignore::advnoise.AdvnoiseWarning")
+def test_evaluate_is_a_gate(run, files, many, monkeypatch, problem):
+    arguments = ["evaluate", *files, "-a", "bim", "--eps", 0, "--eps", "2/255", "--json"]
+    output = run(*arguments)
+    robust = round(12 * rate(output, "robust_accuracy", eps=2 / 255))
+    assert 0 < robust < 12 and run(*arguments, "--fail-under", f"{robust}/12") == output
+    assert run(*arguments, "--fail-under", f"{robust + 1}/12") == 3
+    assert run("evaluate", *many, "--eps", 0, "--fail-under", 0) == 3
+    rounding = Wrapped(problem[0], lambda images: (255 * images).round() / 255)
+    monkeypatch.setattr(advnoise.models, "load", lambda *_, **__: rounding)
+    assert rate(run(*arguments)) == 0 and run(*arguments, "--fail-under", 0.5) == 3
+
+
+def test_audit_takes_a_sample_and_its_page_has_the_command(run, files, tmp_path):
+    page = tmp_path / "an audit" / "report.html"
+    arguments = ["audit", *files, "--eps", "32/255", "--out", page.parent, "--limit", 7, "--json"]
+    output = run(*arguments, "--fail-under", 0)
+    rows = advnoise.io.load_report(page.parent)[32 / 255].per_image
+    assert len(rows["index"]) == 7 and rows["index"].max() > 6 and "of 12" in page.read_text()
+    assert run(*shlex.split(json.loads(output)["command"])[1:]) == output
+    assert run(*arguments, "--fail-under", 0.5) == 3 and ">Failed<" in page.read_text()
+
+
+def test_audit_runs_under_torchrun(many, tmp_path):
+    arguments = ["--eps", "32/255", "--limit", 20, "--budget", 16, "--batch-size", 5, "--json"]
+    output = torchrun("advnoise", "audit", *many, *arguments, "--out", tmp_path / "out").stdout
+    counts = {row["change"]: row["count"] for row in json.loads(output)["records"]}
+    assert counts == {"attack": 20, "random noise": 10, "universal noise": 10}
+    assert "in 2 processes" in (tmp_path / "out" / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    "command", ["demo", "audit", "attack", "universal", "patch", "evaluate", "study"]
+)
 @pytest.mark.parametrize("place", ["net.pt/out.png", "net.pt/new/out.png", f"new/{'x' * 300}.png"])
 def test_an_output_is_checked_before_the_work(run, files, tmp_path, monkeypatch, command, place):
     monkeypatch.setattr(advnoise.models, "load", lambda *_, **__: pytest.fail("The work began."))
-    given = {"demo": [], "attack": [*files, "--eps", 0.1], "universal": files, "study": files[:3]}
-    assert "cannot be written" in run(command, *given[command], "--out", tmp_path / place)
+    given = {"demo": [], "patch": [*files, "--patch-size", 4], "study": files[:3]}
+    arguments = given.get(command, [*files, "--eps", 0.1])
+    assert "cannot be written" in run(command, *arguments, "--out", tmp_path / place)
     assert not (tmp_path / "new").exists()
 
 
@@ -174,6 +256,9 @@ def test_study(run, files, tmp_path, monkeypatch):
     [
         (["--eps", "8"], "8/255"),
         (["-a", "pgd"], "--eps 8/255"),
+        (["--keep-images"], "without --out"),
+        (["--fail-under", "50"], "such as 0.5"),
+        (["--noise", "a", "--patch", "b"], "--patch has no effect"),
         (["--steps", "3"], "--steps has no effect"),
         (["-a", "square", "--eps", "0.1", "--loss", "ce"], "no --loss"),
         (["--labels", "nowhere.csv"], "nowhere.csv"),

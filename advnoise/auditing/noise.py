@@ -17,6 +17,7 @@ from advnoise.data.ranks import Ranks
 from advnoise.evaluation.evaluate import evaluate
 from advnoise.evaluation.provenance import hashed
 from advnoise.evaluation.report import Report
+from advnoise.models.outputs import LabelsOnlyError
 from advnoise.threat.change import random_control
 from advnoise.universal.gradient import UniversalNoise
 from advnoise.universal.holding_out import FEWEST_HELD_OUT
@@ -69,7 +70,7 @@ def try_noise(
     if (noise := ranks.on_rank_0(lambda: file.exists() and io.load_noise(file).noise)) is False:
         try:
             noise = recipe.fit(model, fitting, **running).cpu()
-        except NoGradientError:
+        except (NoGradientError, LabelsOnlyError):
             return "the model gives no gradients to fit it by"
         about: dict[str, Any] = {"eps": attack.eps, "norm": attack.norm, "bounds": attack.bounds}
         ranks.on_rank_0(lambda: io.save_noise(noise, file, **about))

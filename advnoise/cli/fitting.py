@@ -37,7 +37,7 @@ def fit(
     labels: Path | None,
     size: int | None,
 ) -> None:
-    """``save`` writes the noise or patch, and gives its ``file`` and any ``picture`` among facts."""
+    """``save`` writes the noise or patch, and gives facts with a ``file`` or ``picture``."""
     fitting = run.loader(images, network, labels, size) if images else None
     testing = run.loader(test, network, None, size) if test else None
 
