@@ -115,13 +115,17 @@ class Network:
         return images.dtype if images.dtype in self._dtypes or not self._dtypes else self._dtypes[0]
 
     def logits(self, images: Tensor, call: Call = plain) -> Tensor:
-        if self.readout is not None:
-            return self.readout.logits(self._scores(images, call))
+        if self.readout is None:
+            return self.first_logits(images)
+        return self.readout.logits(self._scores(images, call))
+
+    def first_logits(self, images: Tensor, call: Call = plain) -> Tensor:
+        """The pass that finds the readout. ``call`` may watch it, but not change it."""
         generators = [*global_generators(images.device), *self._own_generators()]
         before = random_state(generators)
         try:
             with self._refusing_to_adapt() if self._custom else nullcontext():
-                values = self._scores(images, plain)
+                values = self._scores(images, call)
         except (RuntimeError, ValueError) as error:
             if "does not require grad" in str(error):
                 raise AdaptsError from error

@@ -2,7 +2,9 @@
 
 import logging
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from advnoise.backends.graphs import Graphs
 from advnoise.backends.network import Network
 from advnoise.backends.options import Options
 from advnoise.backends.routes import Compiled, Fused, Route
+from advnoise.backends.transcript import Transcript
 from advnoise.threat.objective import Objective
 
 log = logging.getLogger("advnoise")
@@ -44,7 +47,7 @@ class Plan:
     """The fast route at reduced precision."""
     graphs: Graphs | None = None
     proof: Any = None
-    """The model's trace, and the settings, for which the graphs were recorded."""
+    """The model's transcript or trace, and the settings, for which the graphs were recorded."""
 
     def choose_routes(self, network: Network, images: Tensor, options: Options) -> None:
         self.chosen = True
@@ -67,23 +70,31 @@ class Plan:
             log.info("Only the plain route runs: the model is randomised or mixes its rows.")
             self.exact = self.rough = None
 
-    def with_graphs(self, network: Network, images: Tensor, options: Options) -> "Plan":
-        """This plan if its graphs still match the model, or else a new one."""
+    def with_graphs(
+        self, network: Network, images: Tensor, calls: list[Any] | None, options: Options
+    ) -> "Plan":
+        """This plan if its graphs still match the model, or else a new one.
+
+        Args:
+            calls: What :func:`transcribed` gave for these images.
+        """
         if _is_opaque(network):
             log.info("No graphs are recorded, because the model has hooks or compiled parts.")
             return Plan(self.stand_ins)
         _kept.clear()  # another model's graphs, which would only take up memory
         graphs = self.graphs or Graphs(RECORDERS[images.device.type](images.device), images.device)
-        rehearsal = graphs.rehearse(lambda batch: _forward_and_backward(network, batch), images)
-        if rehearsal.obstacle:
-            log.info("No graphs are recorded, because %s.", rehearsal.obstacle)
-            return Plan(self.stand_ins)
-        proof = rehearsal.trace, options, network.readout, _global_settings()
-        if proof != self.proof:
-            graphs.clear()
-            return Plan(self.stand_ins, graphs=graphs, proof=proof)
+        settings = options, network.readout, _global_settings()
+        if (calls, settings) != self.proof:
+            rehearsal = graphs.rehearse(partial(_forward_and_backward, network), images)
+            if rehearsal.obstacle:
+                log.info("No graphs are recorded, because %s.", rehearsal.obstacle)
+                return Plan(self.stand_ins)
+            proof = calls or rehearsal.trace, settings
+            if proof != self.proof:
+                graphs.clear()
+                return Plan(self.stand_ins, graphs=graphs, proof=proof)
         for route in filter(None, (self.exact, self.rough)):
-            route.refresh()
+            route.refresh(graphs)
         return self
 
     def _against_fusing(self, network: Network, images: Tensor) -> str | None:
@@ -108,6 +119,18 @@ def recall(model: nn.Module) -> Plan:
 def keep(model: nn.Module, plan: Plan) -> None:
     if plan.graphs and plan.graphs.share_of_memory <= _KEPT_SHARE_OF_MEMORY:
         _kept[:] = [(weakref.ref(model, lambda _: _kept.clear()), plan)]
+
+
+def transcribed(network: Network, images: Tensor) -> list[Any] | None:
+    """The calls of a forward pass, if they tell all. Afterwards the readout is known."""
+    if not _is_opaque(network):
+        transcript = Transcript()
+        with suppress(RuntimeError):  # it may take no images that ask for a gradient
+            (network.logits if network.readout else network.first_logits)(images, transcript)
+            return transcript.calls if transcript.complete else None
+    if network.readout is None:
+        network.logits(images)
+    return None
 
 
 def _reduced_precision(

@@ -154,11 +154,10 @@ class Router:
         sample = images.detach()
         if images.numel() >= planning.DEVICE_BOUND_VALUES and self.examine(images).independent:
             sample = sample[:2]
-        if self.network.readout is None:
-            with rewinding(images.device):
-                self.network.logits(sample)
+        with rewinding(images.device):
+            calls = planning.transcribed(self.network, sample)
         self._snapshot = self.network.snapshot()
-        plan = recalled.with_graphs(self.network, sample, self._options)
+        plan = recalled.with_graphs(self.network, sample, calls, self._options)
         plan.behaviour = self._plan.behaviour or plan.behaviour
         self._recalled, self._plan, self._fast = None, plan, False
         if self.network.snapshot() != self._snapshot:

@@ -11,6 +11,7 @@ from advnoise._helpers import torch_private
 from advnoise.backends import checks
 from advnoise.backends.facts import resolution
 from advnoise.backends.fusion import Fusion
+from advnoise.backends.graphs import Graphs
 from advnoise.backends.network import Forward, Network, Probe, plain
 
 UNLIMITED = 1 << 62
@@ -44,7 +45,7 @@ class Route:
         """A value that tells apart the ways that the last pass could take through the model."""
         return None
 
-    def refresh(self) -> None:
+    def refresh(self, graphs: Graphs) -> None:
         """The weights may have changed: prepare them anew, in place, and check again."""
         self._passes_left = dict.fromkeys(self._passes_left, 0)
 
@@ -100,9 +101,9 @@ class Fused(Route):
     def path(self) -> Hashable:
         return self._fusion.path
 
-    def refresh(self) -> None:
-        super().refresh()
-        self._fusion.refresh()
+    def refresh(self, graphs: Graphs) -> None:
+        super().refresh(graphs)
+        self._fusion.refresh(graphs)
 
 
 class Compiled(Route):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from advnoise._helpers.torch_private import version
+from advnoise.backends.graphs import Graphs
 from advnoise.backends.kernels import MOST_COLOURS, Convolution, Geometry, UnsureError
 from advnoise.threat.pixels import widened
 
@@ -52,13 +53,18 @@ class Weights:
             raise UnsureError("the model writes to its weights")
         return True
 
-    def refresh(self) -> None:
+    def refresh(self, graphs: Graphs) -> None:
         """Follow a change of the weights, without moving what a recorded graph reads."""
         self._versions = {key: version(tensor) for key, tensor in self._stored.items()}
+        if self._recipes:
+            graphs.run((id(self), len(self._recipes)), self._prepare_again, None)
+
+    def _prepare_again(self, *_: None) -> tuple[None, None]:
         for prepared, recipe in self._recipes:
             for old, new in zip(prepared, recipe(), strict=True):
                 if old is not None and old is not new:
                     old.copy_(new)
+        return None, None
 
     @staticmethod
     def dtype(weight: Tensor) -> torch.dtype:
@@ -92,8 +98,10 @@ class Weights:
         return self._casts[id(weight), dtype]
 
     def _prepare(self, recipe: Callable[[], Any]) -> Any:
-        self._recipes.append((recipe(), recipe))
-        return self._recipes[-1][0]
+        prepared = recipe()
+        if not self.stores(*prepared):
+            self._recipes.append((prepared, recipe))
+        return prepared
 
 
 @torch.no_grad()

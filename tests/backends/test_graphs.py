@@ -218,6 +218,28 @@ def test_a_graph_outlives_its_call_only_while_it_matches(name, problem, log):
     assert agreement(result, before, 1e-9) < 0.999
 
 
+def test_a_later_call_needs_no_rehearsal(problem, monkeypatch):
+    for _ in range(3):
+        expected = BIM(*problem)
+    monkeypatch.setattr(graphs, "Rehearsal", None)
+    assert agreement(BIM(*problem), expected, 1e-9) > 0.999
+
+
+@pytest.mark.parametrize("forward", [torch.clone, lambda x: x], ids=["copy", "identity"])
+def test_a_change_in_a_backward_of_the_models_own_is_seen(forward, problem, log):
+    class Scaled(torch.autograd.Function):
+        factor = 1.0
+        forward = staticmethod(lambda _, images: through(images))
+        backward = staticmethod(lambda _, gradient: Scaled.factor * gradient)
+
+    through, model = forward, Wrapped(problem[0], Scaled.apply)
+    for _ in range(3):
+        BIM(model, *problem[1:])
+    Scaled.factor = -1.0
+    assert agreement(BIM(model, *problem[1:]), eagerly(BIM, model, *problem[1:]), 1e-9) > 0.999
+    assert "given up" not in log.text
+
+
 @dataclass(frozen=True, kw_only=True)
 class Annealing(advnoise.Attack):
     def perturb(self, search):
