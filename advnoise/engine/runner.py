@@ -14,7 +14,7 @@ from advnoise.backends.backend import Backend, standard_size
 from advnoise.backends.network import Probe
 from advnoise.backends.planning import DEVICE_BOUND_VALUES
 from advnoise.engine.diagnostics import GradientLog
-from advnoise.engine.queries import Transform, mean_of, pixel_probe
+from advnoise.engine.queries import Transform, mean_of, pixel_probe, supplied, transformed_probe
 from advnoise.engine.search import Search
 from advnoise.engine.tracker import Best, Criterion
 from advnoise.threat.goal import Goal
@@ -48,6 +48,8 @@ class Algorithm(ABC, Generic[State]):
 
     rough_share: ClassVar[float] = 0
     """The share of an evaluation's steps, from the first, that may run at reduced precision."""
+    anneals: ClassVar[bool] = True
+    """Whether surrogate gradients, if the run takes them, give way to the true ones."""
 
     @abstractmethod
     def phases(self) -> Sequence[Hashable]:
@@ -102,7 +104,8 @@ def run(
         exact: Keep to the model's precision throughout.
         wanted: The images to work on, if not all the open ones.
         transform: A differentiable change of the points on their way to the model.
-        whole: The state holds a user's own values, which can be neither cut nor recorded.
+        whole: A part holds a user's own values or asks the host, so it can be neither cut nor
+            recorded.
     """
     phases, backend = algorithm.phases(), search.backend
     rows = search.open_rows(wanted)
@@ -111,12 +114,16 @@ def run(
     backend.expect(search.threat.source, len(phases) * draws)
     share = algorithm.rough_share if search.tracking or not algorithm.rough_share else 1
     rough_steps = 0 if exact or not backend.resolves(search.threat) else int(share * len(phases))
-    if not whole and transform is None and isinstance(objective, Objective):
-        return _Run(search, algorithm, draws).all_steps(state, objective, rows, rough_steps)
+    # A transform's logits are not those of the points, which the search must then judge itself.
+    cut_or_judged = rows is not None or search.tracking
+    if isinstance(objective, Objective) and not (cut_or_judged and (whole or transform is not None)):
+        steps = _Run(search, algorithm, draws, transform, recorded=not whole)
+        return steps.all_steps(state, objective, rows, rough_steps)
 
+    transform = None if transform is None else supplied(transform, origin=search.threat.origin)
     for index, phase in enumerate(phases):
         state = algorithm.forget_losses(state) if 0 < index == rough_steps else state
-        backend.anneal(index / len(phases))
+        backend.anneal(algorithm.anneals * index / len(phases))
         draw = partial(
             search.probe, state.points, objective, transform, index < rough_steps, wanted
         )
@@ -148,11 +155,28 @@ def _is_margin(objective: Objective, goal: Goal) -> bool:
     return [*map(id, given)] == [*map(id, margin)]
 
 
+def _copies(search: Search, draws: int) -> int:
+    """How many draws of a transform share a pass: as many as it takes to keep a device busy."""
+    room = min(DEVICE_BOUND_VALUES // search.threat.origin.numel(), draws)
+    if room < 2 or not search.backend.examine(search.threat.source).stable:
+        return 1
+    return max(count for count in range(1, room + 1) if draws % count == 0)
+
+
 class _Run:
     """One run on a shrinking batch."""
 
-    def __init__(self, search: Search, algorithm: Algorithm[Any], draws: int) -> None:
+    def __init__(
+        self,
+        search: Search,
+        algorithm: Algorithm[Any],
+        draws: int,
+        transform: Transform | None,
+        recorded: bool,
+    ) -> None:
         self.search, self.algorithm, self.draws = search, algorithm, draws
+        self.transform, self.recorded = transform, recorded
+        self.copies = 1 if transform is None else _copies(search, draws)
         self.backend = search.backend
         self.criterion = search.tracker.criterion if search.tracking else None
         self.raises_margin = False
@@ -173,8 +197,9 @@ class _Run:
             if 0 < index == rough_steps:
                 self._commit(carry, rows, rough=True)
                 carry = carry._replace(state=self.algorithm.forget_losses(carry.state), best=None)
-            self.backend.anneal(index / len(phases))
-            name = self.algorithm, phase, self.criterion, self.draws, self.raises_margin
+            self.backend.anneal(self.algorithm.anneals * index / len(phases))
+            settings = self.criterion, self.draws, self.raises_margin, self.transform, self.copies
+            name = (self.algorithm, phase, *settings) if self.recorded else None
             step = partial(self._step, phase, rough)
             carry, _ = replay_step(self.backend, name, step, carry, None, index, rough)
             self.passes += self.draws if self.algorithm.needs_gradient(phase) else 1
@@ -191,8 +216,20 @@ class _Run:
 
     def _step(self, phase: Hashable, rough: bool, carry: _Carry, _: None) -> tuple[_Carry, None]:
         state, threat, goal, objective, log, best, _logits, scale = carry
-        images, criterion, margin = threat.images(state.points), self._criterion(rough), None
-        if self.algorithm.needs_gradient(phase):
+        criterion, margin = self._criterion(rough), None
+        if self.transform is not None:
+            probe, size = transformed_probe(
+                self.backend,
+                threat.space,
+                state.points,
+                objective,
+                supplied(self.transform, origin=threat.origin),
+                draws=self.draws,
+                copies=self.copies,
+                rough=rough,
+            )
+            log = log.record(size)
+        elif self.algorithm.needs_gradient(phase):
             skip = None
             if self.search.stopping and criterion and criterion.enough is None and self.draws == 1:
                 seen = scale if best is None else best.scale
@@ -201,7 +238,7 @@ class _Run:
             probe, size = pixel_probe(
                 self.backend,
                 threat.space,
-                images,
+                threat.images(state.points),
                 objective,
                 draws=self.draws,
                 rough=rough,
@@ -209,7 +246,7 @@ class _Run:
             )
             log = log.record(size)
         else:
-            logits = self.backend.logits(images)
+            logits = self.backend.logits(threat.images(state.points))
             loss = objective(logits)
             probe = Probe(logits, loss.to(state.points.dtype), logits[:, :0])
             margin = loss if self.raises_margin else None

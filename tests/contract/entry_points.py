@@ -75,6 +75,7 @@ GRADIENT_ATTACKS = {
     "lbfgs": partial(advnoise.lbfgs, steps=3, rounds=2, refine=1),
     "carlini_wagner": partial(advnoise.carlini_wagner, steps=8, rounds=2, refine=1),
     "sigma_zero": _in_pixels(partial(advnoise.sigma_zero, steps=6, refine=1)),
+    "transfer.attack": _object(partial(advnoise.transfer.attack, budget=4)),
     "Restarts": _object(lambda **s: advnoise.Restarts(advnoise.PGD(steps=2, **s), 2)),
     "Cascade": _object(_cascade),
 }

@@ -1,0 +1,94 @@
+"""The settings of the gradient loop that transfer best, for a budget of gradients."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from advnoise._helpers.settings import check_count, check_positive
+from advnoise.attacks.base import Attack
+from advnoise.attacks.gradient.bim import BIM
+from advnoise.attacks.transforms import Fade, Momentum, Smoothing, Zoom
+from advnoise.engine.search import Search
+
+# Ours, chosen on ImageNet images other than the test photographs.
+_SOFT_RELU, _BLUR = 0.4, 5
+_BUDGET_FOR_DRAWS = 4  # fewer gradients cannot average out a random window
+# Ours. On MNIST nothing but momentum helped, and with its ten classes the logit loss did harm.
+_SMALLEST_PHOTOGRAPH, _CLASSES_FOR_LOGIT_LOSS = 64, 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransferAttack(Attack):
+    r"""An attack on one network that is meant to fool others. :doc:`/transfer` measures its parts.
+
+    It is :class:`~advnoise.BIM` with momentum (`Dong et al., 2018
+    <https://arxiv.org/abs/1710.06081>`_) and the logit loss :math:`L` (`Zhao et al., 2021
+    <https://arxiv.org/abs/2012.11207>`_). Each of its :math:`N` steps takes one gradient, through
+    soft ReLUs, of a fresh draw of :class:`Fade` and :class:`Zoom`, and blurs it by :math:`W`:
+
+    .. math::
+        g = W * \nabla_x L(\operatorname{zoom}(\operatorname{fade}(x))), \quad
+        v \leftarrow v + \frac{g}{\lVert g \rVert_1}, \quad
+        x \leftarrow \Pi\left(x + \epsilon \sqrt{2 / N} \operatorname{sign} v\right)
+
+    Under L2, :math:`v / \lVert v \rVert_2` stands for the sign. A budget under 4 goes without zoom
+    and fade, and a model of under 100 classes gets cross-entropy. Images under 64 pixels, and
+    inputs with other than four axes, get momentum and cross-entropy alone.
+
+    Args:
+        budget: :math:`N`, the gradients to take of each image.
+
+    Example:
+        >>> attack = advnoise.transfer.TransferAttack(eps=16 / 255, budget=20, target=3)
+        >>> adversarial = attack(model, images, labels)
+    """
+
+    budget: int = 200
+
+    norms: ClassVar[tuple[str, ...]] = ("linf", "l2")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_positive("eps", self.eps or None)
+        check_count("budget", self.budget)
+
+    def perturb(self, search: Search) -> Tensor:
+        _ = search.clean_logits  # a pass shows the number of classes
+        loop = self.as_bim(search.threat.origin.shape, search.backend.count_classes())
+        return loop.perturb(search)
+
+    def as_bim(self, shape: Sequence[int], classes: int) -> BIM:
+        """The loop that a batch of this shape gets, on a model of this many classes."""
+        momentum = BIM(
+            **{field.name: getattr(self, field.name) for field in fields(Attack)},
+            steps=self.budget,
+            step_size=self.eps * min(math.sqrt(2 / self.budget), 1) or None,
+            gradient_transforms=(Momentum(),),
+        )
+        if len(shape) != 4 or min(shape[2:]) < _SMALLEST_PHOTOGRAPH:
+            return momentum
+        return replace(
+            momentum,
+            loss="logit" if classes >= _CLASSES_FOR_LOGIT_LOSS else "ce",
+            soft_relu=_SOFT_RELU,
+            input_transform=(Fade(), Zoom()) if self.budget >= _BUDGET_FOR_DRAWS else None,
+            gradient_transforms=(Smoothing(_BLUR), Momentum()),
+        )
+
+
+def attack(*, eps: float, budget: int = TransferAttack.budget, **settings: Any) -> TransferAttack:
+    """The attack that transfers best for ``budget`` gradients an image: a :class:`TransferAttack`.
+
+    Args:
+        eps: The largest change, in pixel units.
+        budget: The gradients to take of each image.
+        settings: Any other setting of :class:`~advnoise.Attack`, such as ``target`` or ``norm``.
+
+    Example:
+        >>> attack = advnoise.transfer.attack(eps=16 / 255, budget=20)
+        >>> adversarial = attack(model, images, labels)
+    """
+    return TransferAttack(eps=eps, budget=budget, **settings)
