@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
 from typing import TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from advnoise._helpers.trees import take
 from advnoise.backends.backend import Backend
 from advnoise.backends.network import Probe
+from advnoise.backends.planning import DEVICE_BOUND_VALUES
 from advnoise.threat.objective import AnyObjective, Objective
 from advnoise.threat.pixels import PixelSpace, widened
 
@@ -51,25 +53,31 @@ def transformed_probe(
     copies: int,
     rough: bool,
 ) -> tuple[Probe, Tensor]:
-    """:func:`pixel_probe` through some draws of a transform, of which ``copies`` share a batch.
+    """:func:`pixel_probe` through some draws of a transform, up to ``copies`` of them in a batch.
 
-    The transform is called once for each copy, so it always sees the batch as it is.
+    The transform is called once for each draw, so it always sees the batch as it is.
     """
-    count = len(points)
-    if copies > 1:
-        objective = take(objective, torch.arange(copies * count, device=points.device) % count)
-    sizes = []
+    count, total = len(points), None
+    for done in range(0, draws, copies):
+        drawn = [vjp(transform, points) for _ in range(min(copies, draws - done))]
+        for _, alike in groupby(drawn, lambda draw: draw[0].shape):  # a transform may resize
+            views, ways_back = zip(*alike, strict=True)
+            images = space.normalize(torch.cat(views))
+            rows = torch.arange(len(images), device=points.device) % count
+            probe, size = pixel_probe(backend, space, images, take(objective, rows), rough=rough)
+            for index, carry_back in enumerate(ways_back):
+                *found, gradient = take((size, *probe), slice(index * count, (index + 1) * count))
+                found.append(carry_back(gradient))
+                total = found if total is None else [*map(torch.add, total, found)]
+    assert total is not None
+    size, *mean = (part / draws for part in total)
+    return Probe(*mean), size
 
-    def draw() -> Probe:
-        views, carry_back = vjp(lambda p: torch.cat([transform(p) for _ in range(copies)]), points)
-        probe, size = pixel_probe(backend, space, space.normalize(views), objective, rough=rough)
-        logits, loss, size = (
-            part.unflatten(0, (copies, count)).mean(0) for part in (probe.logits, probe.loss, size)
-        )
-        sizes.append(size)
-        return Probe(logits, loss, carry_back(probe.gradient) / copies)
 
-    return mean_of(draw, draws // copies), torch.stack(sizes).mean(0)
+def copies_per_pass(backend: Backend, images: Tensor, draws: int) -> int:
+    """As many copies of a batch as it takes to keep a device busy, if the model allows any."""
+    room = min(DEVICE_BOUND_VALUES // images.numel(), draws)
+    return room if room > 1 and backend.examine(images).stable else 1
 
 
 def mean_of(draw: Callable[[], Probe], draws: int) -> Probe:

@@ -14,7 +14,7 @@ from advnoise.backends.backend import Backend, standard_size
 from advnoise.backends.network import Probe
 from advnoise.backends.planning import DEVICE_BOUND_VALUES
 from advnoise.engine.diagnostics import GradientLog
-from advnoise.engine.queries import Transform, mean_of, pixel_probe, supplied, transformed_probe
+from advnoise.engine.queries import Transform, copies_per_pass, mean_of, pixel_probe, supplied, transformed_probe
 from advnoise.engine.search import Search
 from advnoise.engine.tracker import Best, Criterion
 from advnoise.threat.goal import Goal
@@ -114,9 +114,9 @@ def run(
     backend.expect(search.threat.source, len(phases) * draws)
     share = algorithm.rough_share if search.tracking or not algorithm.rough_share else 1
     rough_steps = 0 if exact or not backend.resolves(search.threat) else int(share * len(phases))
-    # A transform's logits are not those of the points, which the search must then judge itself.
-    cut_or_judged = rows is not None or search.tracking
-    if isinstance(objective, Objective) and not (cut_or_judged and (whole or transform is not None)):
+    # Only the search can track a whole batch, or points whose logits a transform hides.
+    by_search = (whole or transform is not None) and (search.tracking or rows is not None)
+    if isinstance(objective, Objective) and not by_search:
         steps = _Run(search, algorithm, draws, transform, recorded=not whole)
         return steps.all_steps(state, objective, rows, rough_steps)
 
@@ -155,14 +155,6 @@ def _is_margin(objective: Objective, goal: Goal) -> bool:
     return [*map(id, given)] == [*map(id, margin)]
 
 
-def _copies(search: Search, draws: int) -> int:
-    """How many draws of a transform share a pass: as many as it takes to keep a device busy."""
-    room = min(DEVICE_BOUND_VALUES // search.threat.origin.numel(), draws)
-    if room < 2 or not search.backend.examine(search.threat.source).stable:
-        return 1
-    return max(count for count in range(1, room + 1) if draws % count == 0)
-
-
 class _Run:
     """One run on a shrinking batch."""
 
@@ -176,7 +168,8 @@ class _Run:
     ) -> None:
         self.search, self.algorithm, self.draws = search, algorithm, draws
         self.transform, self.recorded = transform, recorded
-        self.copies = 1 if transform is None else _copies(search, draws)
+        shared = 1 if transform is None else draws
+        self.copies = copies_per_pass(search.backend, search.threat.source, shared)
         self.backend = search.backend
         self.criterion = search.tracker.criterion if search.tracking else None
         self.raises_margin = False

@@ -115,8 +115,8 @@ def batches_of(model):
     return Wrapped(model, lambda x: seen.extend([len(x)] * x.requires_grad) or x), seen
 
 
-@pytest.mark.parametrize(("room", "copies"), [(1, 1), (4, 3), (100, 6)])
-def test_copies_share_a_batch_and_give_the_mean_gradient(room, copies, problem, monkeypatch):
+@pytest.mark.parametrize(("room", "passes"), [(1, [12] * 6), (4, [48, 24]), (100, [72])])
+def test_copies_share_a_batch_and_give_the_mean_gradient(room, passes, problem, monkeypatch):
     model, images, labels = problem[0].double(), problem[1].double(), problem[2]
     monkeypatch.setattr(runner, "DEVICE_BOUND_VALUES", room * images.numel())
     torch.manual_seed(1)
@@ -127,7 +127,20 @@ def test_copies_share_a_batch_and_give_the_mean_gradient(room, copies, problem, 
     attack = advnoise.FGSM(eps=0.5, norm="l2", input_transform=BlockShuffle(), draws=6, seed=1)
     result = attack.run(watched, images, labels)
     assert torch.allclose(result.images, (images + 0.5 * direction).clamp(0, 1))
-    assert seen == [12 * copies] * (6 // copies) and (result.queries == 6 + 1).all()
+    assert seen == passes and (result.queries == 6 + 1).all()
+
+
+def test_copies_may_differ_in_size(problem):
+    def resized():
+        sides = iter([20, 20, 12])
+        return lambda images: F.interpolate(images, next(sides), mode="bilinear")
+
+    # A loss of the user's gets one draw at a time.
+    together, apart = (
+        advnoise.fgsm(*problem, eps=0.1, input_transform=resized(), draws=3, loss=loss)
+        for loss in ("margin", losses.margin)
+    )
+    assert agreement(together, apart) > 0.999
 
 
 def test_a_model_that_mixes_rows_gets_one_copy_at_a_time(problem):

@@ -86,8 +86,8 @@ class BIM(Attack):
         input_transform: A differentiable change of the pixels on their way to the model, such as
             :class:`DiverseInputs`, or a list of them to apply in turn. Yours may require the
             keyword-only ``origin`` too.
-        draws: Gradients to average in each step, for a randomised model or transform. The
-            transformed copies of a small batch go through the model together.
+        draws: Gradients to average in each step, for a randomised model or transform. With a
+            built-in loss, the transformed copies of a small batch go through the model together.
         soft_relu: In the backward pass, give each ReLU the slope
             ``sigmoid(z / (soft_relu * mean|z|))``, and rounding the slope one.
 
