@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from advnoise._helpers.settings import check_count
 from advnoise._helpers.state import entry_point, seeded
@@ -30,7 +30,14 @@ class _DefaultEps(float):
 
 @dataclass(frozen=True, kw_only=True)
 class Universal(CommonSettings, ABC):
-    """A way to fit one noise for all images."""
+    """A way to fit one noise or patch for all images.
+
+    Args:
+        eps: The bound, in pixel units. By default, 0.05 of the range.
+        norm: ``"linf"``, ``"l2"`` or ``"l1"``.
+        target: One class for all images, as an index or a name. Without it, any wrong class will
+            do.
+    """
 
     eps: float = _DefaultEps(0.05)
     budget: int | None = None
@@ -46,7 +53,7 @@ class Universal(CommonSettings, ABC):
             self.space.check_finite("The default eps")
         automatic = isinstance(self.target, str) and self.target in AUTOMATIC_TARGETS
         if automatic or is_per_image(self.target):
-            raise ValueError("A universal noise has one target for all images: an index or a name.")
+            raise ValueError("A universal fit has one target for all images: an index or a name.")
 
     @property
     def radius(self) -> float:
@@ -57,8 +64,14 @@ class Universal(CommonSettings, ABC):
     def learn(self, fitting: Fitting, loader: Loader | None) -> None:
         """The algorithm. It keeps the best noise so far in ``fitting.fit``."""
 
-    def fit(self, model: Sources, loader: Loader | None = None, **options: Any) -> Tensor:
-        """Give the noise alone. The arguments are those of :meth:`run`."""
+    def fit(self, model: Sources, loader: Loader | None = None, **options: Any) -> Any:
+        """Give the noise or patch alone. The arguments are those of :meth:`run`.
+
+        Args:
+            model: The source network, or a list or dict of them to fool at once.
+            loader: The fitting images. Without them, the fit is data-free.
+            options: The other arguments of :meth:`run`.
+        """
         return self.run(model, loader, **options).noise
 
     @entry_point
@@ -71,7 +84,7 @@ class Universal(CommonSettings, ABC):
         progress: bool | None = None,
         distributed: Distributed = True,
     ) -> Fit:
-        """Fit a noise, and give it with its history.
+        """Fit a noise or patch, and give it with its score and history.
 
         Args:
             model: The source network, or a list or dict of them to fool at once.
@@ -82,6 +95,7 @@ class Universal(CommonSettings, ABC):
         Raises:
             FitInterrupted: On Ctrl-C, with the best noise so far.
         """
+        self = self.for_models(*_networks(model))
         ranks = Ranks.of(distributed)
         with ExitStack() as stack:
             backends = [stack.enter_context(Backend.borrow(one)) for one in _networks(model)]
@@ -95,9 +109,11 @@ class Universal(CommonSettings, ABC):
             try:
                 self.learn(fitting, loader)
             except KeyboardInterrupt:
-                if fitting.fit.noise.numel():
-                    raise FitInterrupted(fitting.fit.noise) from None
+                if (best := fitting.best_so_far()) is not None:
+                    raise FitInterrupted(best) from None
                 raise
+            if fitting.fit.score:
+                bar.set_postfix_str(str(fitting.fit.score))
         for note in fitting.notes():
             warn(note, backends[0].model)
         return fitting.fit
