@@ -14,7 +14,14 @@ from advnoise.backends.backend import Backend, standard_size
 from advnoise.backends.network import Probe
 from advnoise.backends.planning import DEVICE_BOUND_VALUES
 from advnoise.engine.diagnostics import GradientLog
-from advnoise.engine.queries import Transform, copies_per_pass, mean_of, pixel_probe, supplied, transformed_probe
+from advnoise.engine.queries import (
+    Transform,
+    copies_per_pass,
+    mean_of,
+    pixel_probe,
+    supplied,
+    transformed_probe,
+)
 from advnoise.engine.search import Search
 from advnoise.engine.tracker import Best, Criterion
 from advnoise.threat.goal import Goal

@@ -61,7 +61,7 @@ class TransferAttack(Attack):
         return loop.perturb(search)
 
     def as_bim(self, shape: Sequence[int], classes: int) -> BIM:
-        """The loop that a batch of this shape gets, on a model of this many classes."""
+        """The loop that a batch of this ``shape`` gets, on a model of this many ``classes``."""
         momentum = BIM(
             **{field.name: getattr(self, field.name) for field in fields(Attack)},
             steps=self.budget,

@@ -16,7 +16,7 @@ from torchvision.transforms.v2.functional import InterpolationMode, rotate
 import advnoise
 from advnoise import transfer
 from advnoise.attacks.transforms import block_shuffle
-from advnoise.engine import runner
+from advnoise.engine import queries, runner
 from advnoise.threat import losses
 from advnoise.transfer import BlockShuffle, Fade, Zoom
 from tests.helpers import Counting, Wrapped, agreement, linear_problem, sizes, small_problem
@@ -118,7 +118,7 @@ def batches_of(model):
 @pytest.mark.parametrize(("room", "passes"), [(1, [12] * 6), (4, [48, 24]), (100, [72])])
 def test_copies_share_a_batch_and_give_the_mean_gradient(room, passes, problem, monkeypatch):
     model, images, labels = problem[0].double(), problem[1].double(), problem[2]
-    monkeypatch.setattr(runner, "DEVICE_BOUND_VALUES", room * images.numel())
+    monkeypatch.setattr(queries, "DEVICE_BOUND_VALUES", room * images.numel())
     torch.manual_seed(1)
     leaf = images.clone().requires_grad_()
     loss = sum(losses.log_odds(model(BlockShuffle()(leaf)), labels).sum() for _ in range(6))

@@ -155,7 +155,9 @@ class BIM(Attack):
 
     def objective(self, search: Search) -> AnyObjective:
         goal = search.goal
-        return goal.objective(self.loss) if callable(self.loss) else goal.by_rows(_LOSSES[self.loss])
+        return (
+            goal.objective(self.loss) if callable(self.loss) else goal.by_rows(_LOSSES[self.loss])
+        )
 
     @property
     def step_share(self) -> float:
