@@ -34,6 +34,7 @@ def test_first_pages_run_when_pasted_into_a_fresh_python(page, tmp_path):
     assert "great white shark" in done.stdout and "robust accuracy" in done.stdout.lower()
 
 
+@pytest.mark.filterwarnings("ignore:The fit does little better")  # on a random network
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

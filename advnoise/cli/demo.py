@@ -22,11 +22,12 @@ def run_demo(picture: Path, device: torch.device) -> None:
 
     image = advnoise.data.read_image(photographs / _SUBJECT, 224)[None].to(device)
     print(f"ResNet-18 sees: {_describe(model, image)}")
-    print(f"After FGSM at 1/255: {_describe(model, advnoise.fgsm(model, image, eps=1 / 255))}")
+    unlikely = advnoise.targeted_bim(model, image, "least_likely", eps=2 / 255, steps=20)
+    print(f"Aimed at its least likely class, within 2/255: {_describe(model, unlikely)}")
     shark = advnoise.targeted_bim(
         model, image, "great white shark", eps=5 / 255, steps=25, step_size=0.2 / 255, loss="mse"
     )
-    print(f"After targeted BIM at 5/255: {_describe(model, shark)}")
+    print(f"Aimed at a shark, within 5/255: {_describe(model, shark)}")
     advnoise.plot.panels(model, image, shark).savefig(picture)
     print(f"The picture is in {picture}")
 

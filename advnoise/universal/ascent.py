@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -179,7 +180,10 @@ class Ascent:
                 raise ValueError(stream.MIXED_SIZES)
             step = partial(algorithm.step, backends, replayed, recipe.augment)
             name = (algorithm, replayed, recipe.augment) if recordable else None
-            state, outcome = replay_step(backends[0], name, step, state, fresh, index, rough=True)
+            with ExitStack() as stack:
+                for backend in backends:
+                    stack.enter_context(backend.smoothing(self.soft_relu))
+                state, outcome = replay_step(backends[0], name, step, state, fresh, index, True)
             yield algorithm.pattern, outcome
 
     def _fresh(self, count: int) -> tuple[Tensor, Tensor]:
@@ -189,8 +193,10 @@ class Ascent:
         return points, self.fitting.labels(points, labels)
 
     def _loss(self) -> Any:
-        classless = self.data_free and self.recipe.target is None
-        return "dissimilarity" if classless and self.recipe.loss == "margin" else self.recipe.loss
+        loss, targeted = self.recipe.loss, self.recipe.target is not None
+        if loss == "auto":
+            loss = "ce" if targeted else "margin"
+        return "dissimilarity" if self.data_free and not targeted and loss == "margin" else loss
 
     def _set_up(
         self, points: Tensor, labels: Tensor, remember: bool
@@ -211,6 +217,7 @@ class Ascent:
         networks = [backend.model for backend in fitting.backends]
         gradients = self.steps * self.batch_size
         start = recipe.start(shown[:1], networks, gradients * fitting.ranks.size)
+        self.soft_relu = start.soft_relu
         algorithm = AscentSteps(
             pattern=start.pattern,
             image_shape=self.image_shape,

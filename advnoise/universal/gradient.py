@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from advnoise._helpers.settings import check_count
+from advnoise._helpers.settings import check_count, check_positive
 from advnoise.backends.kernels import pair
 from advnoise.data.loaders import Loader
 from advnoise.data.ranks import Distributed
@@ -23,8 +23,19 @@ from advnoise.universal.pattern import TiledNoise
 from advnoise.universal.recipe import Recipe, Start
 from advnoise.universal.signatures import RecipeOf
 
-# Ours, chosen on held-out fitting images: the tile's side, and Adam's rate as a share of eps.
-_TILE, _RATE = 24, 0.8
+
+class _Defaults(NamedTuple):
+    tile: int
+    rate: float
+    """Adam's, as a share of eps."""
+    soft_relu: float | None
+    eases_in: bool
+
+
+# Ours, chosen on held-out fitting images. Any strong texture drowns an image's class, and a small
+# tile learns one soonest. A given class needs room for its parts, and units that are off at first.
+_UNTARGETED = _Defaults(tile=24, rate=0.8, soft_relu=None, eases_in=True)
+_TARGETED = _Defaults(tile=112, rate=0.3, soft_relu=0.3, eases_in=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,14 +49,16 @@ class UniversalNoise(Recipe):
         epochs: Passes over the loader for each start, in place of ``budget``.
         starts: Independent runs, of which the best is kept.
         batch_size: Images per step, whatever the loader's batch size. It grows with the budget.
-        tile: The side of the patch that is learned and repeated, or None for a full-size noise.
+        tile: The side of the square that is learned and repeated, or None for a full-size noise.
         step_size: Adam's rate, in pixel units. By default, in proportion to ``eps``.
         betas: Adam's decay rates.
         anneal: Lower the rate to zero along a cosine, and start with the noise weakened and the
             tile displaced at random.
         random_start: Start from a random noise, not from zero.
         replay: The share of each step's images that are earlier ones, not fooled yet.
-        loss: ``"margin"``, ``"ce"``, or a function as for :class:`BIM`.
+        loss: ``"margin"``, ``"ce"``, or a function as for :class:`BIM`. By default, ``"ce"`` with a
+            target and ``"margin"`` without.
+        soft_relu: As for :class:`BIM`, or None for true gradients. By default, only with a target.
         augment: A random change of a batch of pixels, or None.
         limits: ``(lower, upper)`` for each component of the noise, within ``eps``. Zeros protect
             a region. They make the noise full-size.
@@ -59,12 +72,14 @@ class UniversalNoise(Recipe):
     """
 
     tile: int | Literal["auto"] | None = "auto"
+    soft_relu: float | Literal["auto"] | None = "auto"
     random_start: bool = False
     limits: tuple[float | Tensor, float | Tensor] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("tile", None if self.tile == "auto" else self.tile)
+        check_positive("soft_relu", None if self.soft_relu == "auto" else self.soft_relu)
         if self.limits and not torch.le(*map(torch.as_tensor, self.limits)).all():
             raise ValueError("limits must be (lower, upper), with lower <= upper everywhere.")
 
@@ -93,6 +108,7 @@ class UniversalNoise(Recipe):
             "random_start": True,
             "replay": 0,
             "loss": "ce",
+            "soft_relu": None,
             "augment": ResizeCropRotate(),
         }
         return cls(**(recipe | settings))
@@ -102,23 +118,25 @@ class UniversalNoise(Recipe):
 
     def start(self, image: Tensor, networks: Sequence[nn.Module], gradients: int) -> Start:
         norm, shortest = NORMS[self.norm], min(image.shape[-2:])
-        side = _tile_side(networks, shortest) if self.tile == "auto" else self.tile
+        usual = _UNTARGETED if self.target is None else _TARGETED
+        side = _tile_side(usual.tile, networks, shortest) if self.tile == "auto" else self.tile
         side = None if side is None or image.ndim < 4 or self.limits else min(side, shortest)
         return Start(
-            TiledNoise(image.shape, side, norm, self.radius, self.space),
+            TiledNoise(image.shape, side, norm, self.radius, self.space, usual.eases_in),
             self.radius * norm.sample(image) if self.random_start else torch.zeros_like(image),
             Adam((*self.betas,), ADAM_EPSILON / self.space.span, self.norm == "linf"),
-            self.step_size or _RATE * norm.per_value(self.radius, image.numel()),
+            self.step_size or usual.rate * norm.per_value(self.radius, image.numel()),
             tuple(torch.as_tensor(one, dtype=image.dtype).to(image) for one in self.limits or ()),
+            usual.soft_relu if self.soft_relu == "auto" else self.soft_relu,
         )
 
 
-def _tile_side(networks: Sequence[nn.Module], shortest: int) -> int | None:
+def _tile_side(least: int, networks: Sequence[nn.Module], shortest: int) -> int | None:
     """A tile spans whole patches of a vision transformer, which are a convolution's stride."""
     layers = (layer for network in networks for layer in network.modules())
     strides = [pair(layer.stride)[0] for layer in layers if isinstance(layer, nn.Conv2d)]
     patch: int = max(strides, default=1)
-    return math.ceil(_TILE / patch) * patch if shortest >= SMALLEST_PHOTOGRAPH else None
+    return math.ceil(least / patch) * patch if shortest >= SMALLEST_PHOTOGRAPH else None
 
 
 @RecipeOf(UniversalNoise)

@@ -39,6 +39,8 @@ class TiledNoise:
     norm: Norm
     eps: float
     space: PixelSpace
+    eases_in: bool
+    """Early in a run, weaken and displace the noise, so that it cannot be brittle."""
 
     def learned(self, values: Tensor) -> Tensor:
         return values[..., : self.side, : self.side] if self.side else values
@@ -48,7 +50,8 @@ class TiledNoise:
         return self.norm.project(noise.clamp(*limits) if limits else noise, self.eps).contiguous()
 
     def show(self, points: Tensor, progress: Tensor, learned: Tensor) -> Tensor:
-        """Early in a run the noise is weakened and displaced, so that it cannot be brittle."""
+        if not self.eases_in:
+            return (points + self._repeated(learned)).clamp(*self.space.bounds)
         if self.side:
             displaced = torch.rand((), device=learned.device) > 2 * progress
             shifts = torch.randint(self.side, (2,), device=learned.device)

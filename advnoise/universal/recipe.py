@@ -23,6 +23,7 @@ class Start(NamedTuple):
     adam: Adam
     rate: float
     limits: tuple[Tensor, ...] = ()
+    soft_relu: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +37,7 @@ class Recipe(Universal):
     betas: tuple[float, float] = (0.5, 0.999)
     anneal: bool = True
     replay: float = 0.5
-    loss: Literal["margin", "ce"] | Loss = "margin"
+    loss: Literal["auto", "margin", "ce"] | Loss = "auto"
     augment: Callable[[Tensor], Tensor] | None = jitter
     shape: Sequence[int] | None = None
 
@@ -46,7 +47,7 @@ class Recipe(Universal):
             check_count(name, getattr(self, name))
         check_positive("step_size", self.step_size)
         if not callable(self.loss):
-            check_choice("loss", self.loss, ("margin", "ce"))
+            check_choice("loss", self.loss, ("auto", "margin", "ce"))
         if not 0 <= self.replay < 1:
             raise ValueError(f"replay must lie in [0, 1), not {self.replay}.")
         if self.epochs and self.budget:

@@ -354,6 +354,7 @@ def test_batches_of_a_model_that_mixes_rows_are_not_pooled():
     assert advnoise.evaluate(model, batches).clean_error[1] == 0
 
 
+@pytest.mark.filterwarnings("ignore:The fit does little better")
 def test_a_fit_keeps_the_loaders_batch_size_for_a_model_that_mixes_rows():
     model, images, labels = mixing_problem("statistics")
     before, counts = model.before, []
