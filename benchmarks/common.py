@@ -24,6 +24,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 FOLDERS = {
     "photos": "labelled ImageNet-class photographs",
+    "fit": "other labelled ImageNet-class images, to fit on",
     "mnist": "the MNIST test files and the TRADES weights",
     "verified": "alpha-beta-CROWN's small networks, and 200 CIFAR-10 images",
 }
