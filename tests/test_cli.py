@@ -44,7 +44,8 @@ def run(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["advnoise", *map(str, arguments)])
         with pytest.raises(SystemExit) as ending:
             cli.main()
-        return ending.value.code or capsys.readouterr().out
+        output = capsys.readouterr().out
+        return ending.value.code or output
 
     return call
 
@@ -121,7 +122,9 @@ def many(files, tmp_path, problem):
 @pytest.mark.parametrize("command", [["universal"], ["patch", "--patch-size", 8]], ids=str)
 def test_a_fit_prints_its_held_out_score(run, many, tmp_path, problem, command):
     arguments = [*command, *many, "--budget", 400, "--out"]
-    build = advnoise.UniversalNoise if len(command) == 1 else partial(advnoise.UniversalPatch, size=8)
+    build = (
+        advnoise.UniversalNoise if len(command) == 1 else partial(advnoise.UniversalPatch, size=8)
+    )
     loader = DataLoader(advnoise.data.ImageFolder(many[0]), 32)
     score = build(budget=400, seed=0).run(problem[0], loader).score
     assert f"It {score}." in run(*arguments, tmp_path / "a.safetensors")
@@ -166,7 +169,8 @@ def test_evaluate_is_a_gate(run, files, many, monkeypatch, problem):
     assert run("evaluate", *many, "--eps", 0, "--fail-under", 0) == 3
     rounding = Wrapped(problem[0], lambda images: (255 * images).round() / 255)
     monkeypatch.setattr(advnoise.models, "load", lambda *_, **__: rounding)
-    assert rate(run(*arguments)) == 0 and run(*arguments, "--fail-under", 0.5) == 3
+    assert rate(run(*arguments), "robust_accuracy", eps=2 / 255) == 1
+    assert run(*arguments, "--fail-under", 0.5) == 3
 
 
 def test_audit_takes_a_sample_and_its_page_has_the_command(run, files, tmp_path):

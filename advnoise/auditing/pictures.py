@@ -5,7 +5,7 @@ import io
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 from torchvision.transforms.v2.functional import to_pil_image
 
@@ -28,14 +28,19 @@ def chart(found: Audit) -> str | None:
     """Accuracy against eps. Without matplotlib, the page has the table alone."""
     if find_spec("matplotlib") is None:
         return None
+    from matplotlib import rc_context
+
     figure = plot.accuracy(found.curve)
     (ax,) = figure.axes
+    ticks = [radius for radius in found.curve if not 0 < radius < found.attack.eps / 4]
+    ax.set_xticks(ticks, [found.size(tick).split()[0] for tick in ticks])
     ax.set_ylabel("Right answers, %" if found.report.labelled else "Unchanged answers, %")
     if found.fail_under is not None:
         required = ax.axhline(100 * found.fail_under, color="0.3", linestyle=":", linewidth=1.2)
         ax.legend([required], ["Required"], frameon=False, fontsize=9)
     encoded = io.BytesIO()
-    figure.savefig(encoded, format="svg", metadata={"Date": None})
+    with rc_context({"svg.hashsalt": "advnoise"}):  # the same audit gives the same bytes
+        figure.savefig(encoded, format="svg", metadata={"Date": None})
     return _url("svg+xml", encoded)
 
 
@@ -68,6 +73,8 @@ def _png(pixels: Tensor, resampling: Image.Resampling) -> str | None:
     if pixels.ndim != 3 or len(pixels) not in (1, 3):
         return None
     picture, encoded = to_pil_image((255 * pixels.float().cpu()).round().byte()), io.BytesIO()
+    if (factor := _LONGEST_SIDE // max(picture.size)) > 1:  # a browser would blur a small one
+        picture = ImageOps.scale(picture, factor, Image.Resampling.NEAREST)
     picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE), resampling)
     picture.save(encoded, "PNG")
     return _url("png", encoded)

@@ -12,7 +12,7 @@ from advnoise.auditing.noise import NoiseTrial
 from advnoise.evaluation import saving
 from advnoise.evaluation.report import Curve, Report, encoded
 from advnoise.metrics import Rate
-from advnoise.plot.units import amount
+from advnoise.plot.units import amount, are_decimal
 from advnoise.tables import Doubt, Table, Tabular, with_interval
 
 _WEAK_ATTACK = (
@@ -83,7 +83,9 @@ class Audit(Tabular):
         return {"random noise": trial.control_report, "universal noise": trial.report}
 
     def size(self, distance: float) -> str:
-        """A distance as people write it, such as 4/255."""
+        """A distance in the way that eps was written, such as 4/255 or 0.3."""
+        if self.attack.norm == "linf" and are_decimal([self.attack.eps]):
+            return f"{distance:.3g}"
         return amount(distance, self.attack.norm, self.attack.space.width)
 
     def records(self) -> list[dict[str, Any]]:

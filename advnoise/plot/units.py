@@ -31,6 +31,11 @@ def amount(size: float, norm: str, width: float) -> str:
     return _in_levels(size) if norm == "linf" and width == 1 else _number(size)
 
 
+def are_decimal(radii: Sequence[float]) -> bool:
+    """MNIST's 0.3 stays as it is: nobody writes 76.5/255."""
+    return np.allclose(radii, np.round(radii, 3), atol=1e-9)
+
+
 def eps_axis(ax: "Axes", radii: Sequence[float], threat: tuple[str, float] | None) -> None:
     """Name the norm on the x axis, and write its ticks as the radii were given."""
     from matplotlib.ticker import MaxNLocator
@@ -38,8 +43,7 @@ def eps_axis(ax: "Axes", radii: Sequence[float], threat: tuple[str, float] | Non
     norm, width = threat or ("", 1)
     label = rf"Bound $\varepsilon$ in the {SYMBOLS[norm]} norm" if norm else r"Bound $\varepsilon$"
     ax.set_xlabel(label + ", pixels" * (norm == "l0"))
-    # MNIST's 0.3 stays as it is: nobody writes 76.5/255.
-    levels = norm == "linf" and width == 1 and not np.allclose(radii, np.round(radii, 3), atol=1e-9)
+    levels = norm == "linf" and width == 1 and not are_decimal(radii)
     scale, ticks = _LEVELS if levels else 1, np.unique(radii)
     write = _in_levels if levels else _number
     lengths = np.array([len(write(tick)) + 1 for tick in ticks])

@@ -51,14 +51,14 @@ def test_the_verdict_is_exact_and_no_rung_is_too_low(linear, norm, tmp_path):
 
 def test_the_examples_are_real_failures_and_among_the_weakest(linear, tmp_path):
     model, images, labels, eps = linear
-    examples = quick(model, loader_of(images, labels), eps, tmp_path).examples
+    found = quick(model, loader_of(images, labels), eps, tmp_path)
+    examples = found.examples
     index, distance = examples.per_image["index"], examples.per_image["distance"]
     assert len(index) == 6 and torch.equal(examples.originals(), images[index])
     assert (model(examples.images()).argmax(1) != labels[index]).all()
     assert sizes(examples.images() - images[index]).tolist() == pytest.approx(distance, rel=1e-3)
-    # No rung below eps / 8 is more than four times the one before, and no other more than twice.
-    assert distance.max() <= 4 * smallest_changes(model, images).sort()[0][5]
-    assert distance.max() < eps / 2
+    sixth = smallest_changes(model, images).sort()[0][5]
+    assert distance.max() == pytest.approx(min(r for r in found.curve if r > sixth), rel=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "list"])
@@ -125,7 +125,9 @@ def test_a_doubtful_figure_does_not_pass(linear, code, tmp_path):
     assert code in [doubt.code for doubt in found.doubts] and found.gate.outcome == "doubtful"
     page = (tmp_path / "report.html").read_text()
     assert "Do not rely" in page and f"<code>{code}</code>" in page and ">Failed<" in page
-    assert json.loads((tmp_path / "report.json").read_text())["summary"]["verdict"]["passed"] is False
+    assert (
+        json.loads((tmp_path / "report.json").read_text())["summary"]["verdict"]["passed"] is False
+    )
 
 
 def test_classes_that_tie_are_ordered_by_the_change_that_they_took(linear, tmp_path):
@@ -181,6 +183,7 @@ def test_the_verdict_at_the_extremes_without_matplotlib(wrong, eps, words, tmp_p
     monkeypatch.setattr(pictures, "find_spec", lambda _: None)
     advnoise.audit(model, [(images, labels ^ wrong)], eps=eps, out=tmp_path)
     page = (tmp_path / "report.html").read_text()
+    assert ("up to 0.1 " in page) == (eps == 0.1)  # not 25.5/255
     assert words in page and "adds a chart" in page and "takes 16 different images" in page
 
 

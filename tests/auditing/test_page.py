@@ -14,7 +14,7 @@ from tests.helpers import small_problem
 NAMES = [
     "<script>",
     "<script>document.title = 'run'</script>",
-    "\"><img src=x onerror=alert(1)>",
+    '"><img src=x onerror=alert(1)>',
     "{{ 7 * 7 }} &amp; $x$",
     "W" * 120,
     "</table><!--",
@@ -30,7 +30,9 @@ def audited(tmp_path_factory):
     mark = "&amp;" if os.name == "nt" else "<b>"
     paths = [folder / "in" / f"{mark}{index:02}.png" for index in range(len(images))]
     advnoise.io.save_images(images, paths)
-    rows = "".join(f"{path.name},{label}\n" for path, label in zip(paths, labels.tolist(), strict=True))
+    rows = "".join(
+        f"{path.name},{label}\n" for path, label in zip(paths, labels.tolist(), strict=True)
+    )
     (folder / "in" / "labels.csv").write_text(f"file,label\n{rows}")
     loader = DataLoader(advnoise.data.ImageFolder(folder / "in", model), 48)
     attack = advnoise.WorstCase(eps=4 / 255, effort=0.02)
@@ -62,7 +64,9 @@ def test_a_browser_shows_names_as_text_and_needs_no_other_file(audited, browser,
     page.on("request", lambda request: requests.append(request.url))
     page.goto(file.as_uri())
 
-    assert page.title() == f"Robustness audit: {found.name}" and not page.locator("script, b").count()
+    assert (
+        page.title() == f"Robustness audit: {found.name}" and not page.locator("script, b").count()
+    )
     assert sorted(page.locator("#classes tbody th").all_inner_texts()) == sorted(NAMES)
     assert page.locator("pre").text_content() == found.command
     assert page.locator(".figure").last.inner_text() == f"{percent(found.robust_accuracy)}\xa0%"
