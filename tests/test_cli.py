@@ -121,12 +121,12 @@ def many(files, tmp_path, problem):
 
 @pytest.mark.parametrize("command", [["universal"], ["patch", "--patch-size", 8]], ids=str)
 def test_a_fit_prints_its_held_out_score(run, many, tmp_path, problem, command):
-    arguments = [*command, *many, "--budget", 400, "--out"]
+    arguments = [*command, *many, "--budget", 400, "--target", 3, "--out"]
     build = (
         advnoise.UniversalNoise if len(command) == 1 else partial(advnoise.UniversalPatch, size=8)
     )
     loader = DataLoader(advnoise.data.ImageFolder(many[0]), 32)
-    score = build(budget=400, seed=0).run(problem[0], loader).score
+    score = build(budget=400, target=3, seed=0).run(problem[0], loader).score
     assert f"It {score}." in run(*arguments, tmp_path / "a.safetensors")
     output = run(*arguments, tmp_path / "b.safetensors", "--json", "--test", many[0])
     assert json.loads(output)["score"] == score._asdict() and rate(output) > 0
