@@ -4,6 +4,7 @@ import re
 import runpy
 import subprocess
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import nbclient
@@ -51,6 +52,20 @@ def test_snippets_run(page, tmp_path, monkeypatch):
 def test_the_plain_loop_trains_a_robust_network():
     report = runpy.run_path(ROOT / "examples" / "plain_loop.py", run_name="__main__")["report"]
     assert report.robust_accuracy[1] > 0.6
+
+
+@pytest.mark.hub
+@pytest.mark.filterwarnings("ignore::advnoise.AdvnoiseWarning")
+def test_the_hardening_recipe_audits_and_compares_two_models(tmp_path):
+    for split, count in (("train", 16), ("test", 2)):
+        for name, level in (("dark", 0.2), ("light", 0.6)):
+            paths = [tmp_path / split / name / f"{index}.png" for index in range(count)]
+            advnoise.io.save_images(level + 0.2 * torch.rand(count, 3, 32, 32), paths)
+    folders = {name: tmp_path / name for name in ("train", "test", "out")}
+    main = runpy.run_path(ROOT / "examples" / "harden.py")["main"]
+    comparison = main(Namespace(**folders, eps=0.5, size=32, epochs=4))
+    before, after = (one.provenance["model"]["weights"] for one in comparison.reports.values())
+    assert before != after and len([*folders["out"].glob("*/report.html")]) == 2
 
 
 @pytest.mark.hub

@@ -2,7 +2,7 @@
 
 A ReLU that is off hides what turning it on would gain, and that is where gradient attacks stall. So
 each kink gets the slope of a sigmoid, as if it had been rounded off. Rounding, whose true slope is
-zero, is passed straight through.
+zero, is passed straight through. A clamp gets the slope 1 on its limits, where torch 2.14 gives 0.
 """
 
 from collections.abc import Callable
@@ -14,12 +14,14 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from advnoise._helpers.trees import tensors
+
 
 class Smoothed(TorchFunctionMode):
     """A model with surrogate gradients.
 
     ``width`` is that of the sigmoid, as a share of the mean size of a layer's input for an image.
-    At zero, only rounding is changed.
+    At zero, only rounding and clamps are changed.
     """
 
     def __init__(self, model: Callable[[Tensor], Any], width: float) -> None:
@@ -32,7 +34,8 @@ class Smoothed(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         slope_of = _KINKS.get(func) if self._width else None
-        if (slope_of or func in _ROUNDINGS) and args and torch.is_grad_enabled():
+        clamps = func in _CLAMPS and not tensors((args[1:], kwargs))
+        if (slope_of or clamps or func in _ROUNDINGS) and args and torch.is_grad_enabled():
             source, *settings = args
             source = source.to(source.dtype)  # a real tensor, also on the fused route
             if source.requires_grad and (source.ndim > 1 or not slope_of):
@@ -41,6 +44,7 @@ class Smoothed(TorchFunctionMode):
                 slope = slope_of and slope_of(partial(self._step, values), *settings, **kwargs)
                 # The real operation joins the graph, because a checkpoint will run it again.
                 output = _OUT_OF_PLACE.get(func, func)(source, *settings, **kwargs)
+                slope = output.detach() == values if clamps else slope
                 output = _WithSlope.apply(source, output.detach, slope)
                 return source.copy_(output) if in_place else output
         return func(*args, **kwargs)
@@ -87,6 +91,8 @@ _OUT_OF_PLACE: dict[Any, Any] = {
     Tensor.relu_: torch.relu,
     Tensor.round_: torch.round,
     Tensor.floor_: torch.floor,
+    Tensor.clamp_: torch.clamp,
+    Tensor.clip_: torch.clamp,
 }
 _KINKS: dict[Any, Callable[..., Tensor]] = {
     **dict.fromkeys((F.relu, torch.relu, Tensor.relu, torch.relu_, Tensor.relu_), _relu),
@@ -95,6 +101,7 @@ _KINKS: dict[Any, Callable[..., Tensor]] = {
     F.hardtanh: _hardtanh,
     F.relu6: partial(_hardtanh, min_val=0, max_val=6),
 }
+_CLAMPS = {torch.clamp, torch.clip, Tensor.clamp, Tensor.clip, Tensor.clamp_, Tensor.clip_}
 _ROUNDINGS = {Tensor.round_, Tensor.floor_} | {
     getattr(home, name) for home in (torch, Tensor) for name in ("round", "floor", "ceil", "trunc")
 }

@@ -13,8 +13,8 @@ from torch import Tensor
 
 ZERO_GRADIENT = (
     "The gradient was zero for {} of {} images, so gradient steps could not move them. Likely "
-    "causes: rounding, a threshold or a saturated softmax in the model. That is not robustness: "
-    "wrap such a step in models.StraightThrough, or use WorstCase, which gets past it."
+    "causes: rounding, a clamp, a threshold or a saturated softmax in the model. That is not "
+    "robustness: wrap such a step in models.StraightThrough, or use WorstCase, which gets past it."
 )
 NONFINITE_GRADIENT = (
     "The gradient was NaN or infinite for {} of {} images, so the attack on them may be weak."

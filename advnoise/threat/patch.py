@@ -11,7 +11,14 @@ from torch.nn import functional as F
 
 from advnoise._helpers.state import seeded
 from advnoise._helpers.torch_private import holds_data
-from advnoise.threat.pixels import Bounds, Normalization, PixelSpace, check_planar, in_layout_of
+from advnoise.threat.pixels import (
+    Bounds,
+    Normalization,
+    PixelSpace,
+    check_planar,
+    clamped,
+    in_layout_of,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,14 +81,14 @@ class Placement:
         """The points with the patch on them, differentiably and with no read on the host."""
         draws = torch.rand(6, len(points), 1, 1, device=points.device).to(points.dtype)
         contrast, brightness = self.lighting * (2 * draws[4:, ..., None] - 1)
-        lit = (pixels + contrast * (pixels - 0.5) + brightness).clamp(0, 1)
+        lit = clamped(pixels + contrast * (pixels - 0.5) + brightness, 0, 1)
         opaque = torch.cat([lit, torch.ones_like(lit[:, :1])], 1)
         grid = self._grid(points.shape[2:], pixels.shape[1:], draws[:4])
         mode = "nearest" if self._keeps_pixels else "bilinear"
         warped = F.grid_sample(opaque, grid, mode, align_corners=False)
         colour, cover = warped[:, :-1], warped[:, -1:].detach()
         pasted = (1 - cover) * points + cover * space.bounds[0] + space.width * colour
-        return pasted if self._keeps_pixels else pasted.clamp(*space.bounds)
+        return pasted if self._keeps_pixels else clamped(pasted, *space.bounds)
 
     @property
     def _keeps_pixels(self) -> bool:

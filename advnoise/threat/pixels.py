@@ -146,6 +146,12 @@ def in_layout_of(images: Tensor, values: Tensor) -> Tensor:
     return torch.empty_like(images).copy_(values)
 
 
+def clamped(values: Tensor, low: float, high: float) -> Tensor:
+    """``clamp``, with the slope 1 on the bounds. By torch 2.14's 0, a pixel could not leave one."""
+    inside = values.detach().clamp(low, high)
+    return values.where(values == inside, inside)
+
+
 def digest(*tensors: Tensor) -> str:
     """A hash that tells whether two processes, or two runs, hold the same values."""
     state = hashlib.sha256()

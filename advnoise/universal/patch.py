@@ -19,7 +19,7 @@ from advnoise.universal.fitting import Fitting
 from advnoise.universal.pattern import PlacedPatch
 from advnoise.universal.recipe import Recipe, Start
 
-_RATE = 0.3  # of the pixels' range; ours, chosen on held-out fitting images
+_RATE = 0.1  # of the pixels' range; ours, chosen on held-out fitting images
 
 
 @dataclass(frozen=True, kw_only=True)

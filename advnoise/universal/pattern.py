@@ -9,7 +9,7 @@ from torch import Tensor
 from advnoise.threat.change import Change
 from advnoise.threat.norms import Norm
 from advnoise.threat.patch import Patch, Placement
-from advnoise.threat.pixels import PixelSpace
+from advnoise.threat.pixels import PixelSpace, clamped
 from advnoise.universal.augmentations import rolled
 
 _FIRST_STRENGTH = 0.6  # of eps; ours, chosen on held-out fitting images
@@ -51,13 +51,13 @@ class TiledNoise:
 
     def show(self, points: Tensor, progress: Tensor, learned: Tensor) -> Tensor:
         if not self.eases_in:
-            return (points + self._repeated(learned)).clamp(*self.space.bounds)
+            return clamped(points + self._repeated(learned), *self.space.bounds)
         if self.side:
             displaced = torch.rand((), device=learned.device) > 2 * progress
             shifts = torch.randint(self.side, (2,), device=learned.device)
             learned = rolled(learned, displaced * shifts)
         strength = _FIRST_STRENGTH + (1 - _FIRST_STRENGTH) * progress
-        return (points + self._repeated(strength * learned)).clamp(*self.space.bounds)
+        return clamped(points + self._repeated(strength * learned), *self.space.bounds)
 
     def change(self, values: Tensor) -> Tensor:
         return values[0]

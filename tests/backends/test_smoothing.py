@@ -64,6 +64,14 @@ def test_rounding_is_passed_straight_through(rounding, width):
     assert torch.equal(output, rounding(7 * values)) and (slope == 7).all()
 
 
+@pytest.mark.parametrize("width", [0, WIDTH])
+@pytest.mark.parametrize("clamp", [torch.clamp, torch.Tensor.clip, torch.Tensor.clamp_])
+def test_a_clamp_has_the_slope_one_on_its_limits(clamp, width):
+    values = torch.tensor([-1, 0, 0.5, 1, 2])
+    output, slope = slope_of(Smoothed(lambda z: clamp(1 * z, 0, max=1), width), values)
+    assert output.tolist() == [0, 0, 0.5, 1, 1] and slope.tolist() == [0, 1, 1, 1, 0]
+
+
 def surrogate_gradient(model, images, progress=0.0, rough=False):
     weights = torch.linspace(-1, 1, 10).expand(len(images), -1)
     with Backend.borrow(model) as backend, backend.smoothing(WIDTH):

@@ -110,7 +110,9 @@ def test_the_papers_preset_is_adam_on_an_input_layer(problem):
     losses = []
     for _ in range(4):
         adam.zero_grad()
-        losses.append(F.cross_entropy(model((images + noise).clamp(0, 1)), labels))
+        noisy = images + noise
+        noisy = torch.where(noisy < 0, 0, torch.where(noisy > 1, 1, noisy))
+        losses.append(F.cross_entropy(model(noisy), labels))
         losses[-1].backward()
         adam.step()
         noise.data = noise.data.clamp(min=lower).clamp(max=upper)

@@ -13,6 +13,7 @@ from torchvision.transforms.v2 import functional as V
 import advnoise
 from advnoise import Patch, Placement, apply_patch
 from advnoise.io import load_patch, save_patch
+from advnoise.threat.pixels import PixelSpace
 from tests.helpers import Counting, Wrapped, loader_of
 
 
@@ -192,3 +193,19 @@ def test_the_transform_patches_its_share_of_the_images():
     transform = advnoise.training.AddPatch(green(), probability=0.25)
     sums = torch.stack([transform(torch.zeros(3, 9, 9)).sum() for _ in range(400)])
     assert sums.unique().tolist() == [0, 20] and 70 < sums.count_nonzero() < 130
+
+
+@pytest.mark.parametrize("placement", [Placement(), Placement(scale=(1.0, 1.1))])
+def test_a_pixel_on_a_bound_still_has_a_gradient(placement):
+    pixels = torch.randint(2, (1, 4, 4)).float().requires_grad_()
+    pasted = placement.paste(torch.zeros(1, 1, 8, 8), pixels, PixelSpace((0, 1), None))
+    assert (torch.autograd.grad(pasted.sum(), pixels)[0] > 0.5).all()
+
+
+@pytest.mark.parametrize("target", [None, 1])
+def test_a_noise_reaches_pixels_that_are_black_in_every_image(target):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(16, 2, bias=False))
+    model[1].weight.data = torch.stack([torch.zeros(16), torch.ones(16)])
+    batches = [(torch.zeros(8, 1, 4, 4), torch.zeros(8, dtype=torch.long))]
+    noise = advnoise.universal_noise(model, batches, eps=0.1, budget=20, target=target, loss="ce")
+    assert torch.allclose(noise, torch.tensor(0.1))
