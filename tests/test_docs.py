@@ -58,9 +58,11 @@ def test_the_plain_loop_trains_a_robust_network():
 @pytest.mark.filterwarnings("ignore::advnoise.AdvnoiseWarning")
 def test_the_hardening_recipe_audits_and_compares_two_models(tmp_path):
     for split, count in (("train", 16), ("test", 2)):
-        for name, level in (("dark", 0.2), ("light", 0.6)):
+        for name, level in (("dark", 50), ("light", 150)):
             paths = [tmp_path / split / name / f"{index}.png" for index in range(count)]
-            advnoise.io.save_images(level + 0.2 * torch.rand(count, 3, 32, 32), paths)
+            advnoise.io.save_images(
+                torch.randint(level, level + 50, (count, 3, 32, 32)) / 255, paths
+            )
     folders = {name: tmp_path / name for name in ("train", "test", "out")}
     main = runpy.run_path(ROOT / "examples" / "harden.py")["main"]
     comparison = main(Namespace(**folders, eps=0.5, size=32, epochs=4))
