@@ -17,7 +17,7 @@ from benchmarks.common import DEVICE, hardware, parser_for, photographs, show, t
 
 # The targets of SGD-UAP's published noises, and those of a common baseline for patches.
 NOISE_TARGETS = (611, 734, 854, 859)
-PATCH_TARGETS = (1, 779, 859, 953, 954)
+PATCH_TARGETS = (1, 629, 779, 859, 953)
 PATCH_SIDE, PLACES = 48, 2
 
 

@@ -64,7 +64,7 @@ def test_the_hardening_recipe_audits_and_compares_two_models(tmp_path):
                 torch.randint(level, level + 50, (count, 3, 32, 32)) / 255, paths
             )
     folders = {name: tmp_path / name for name in ("train", "test", "out")}
-    main = runpy.run_path(ROOT / "examples" / "harden.py")["main"]
+    main = runpy.run_path(str(ROOT / "examples" / "harden.py"))["main"]
     comparison = main(Namespace(**folders, eps=0.5, size=32, epochs=4))
     before, after = (one.provenance["model"]["weights"] for one in comparison.reports.values())
     assert before != after and len([*folders["out"].glob("*/report.html")]) == 2
