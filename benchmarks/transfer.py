@@ -6,13 +6,13 @@ The test folder's labels.csv has a target for each file. Parts are compared on t
 """
 
 import csv
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
 import torch
 from torch.nn import functional as F
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, Subset, default_collate
 
 import advnoise
 from advnoise import transfer
@@ -96,10 +96,22 @@ def targeted():
     return [over_seeds("transfer.attack, hits", transfer.attack(eps=EPS), images, labels, targets)]
 
 
-def parts(budget=30):
+@dataclass(frozen=True, kw_only=True)
+class FromNoise(advnoise.BIM):
+    """The loop, started from one noise for all images."""
+
+    noise: torch.Tensor
+
+    def start(self, search):
+        return search.threat.project(search.threat.origin + self.noise)
+
+
+def parts(budget=20):
     folder, count = advnoise.data.ImageFolder(options.fit, size=224), options.count
-    chosen = default_collate([folder[index * (len(folder) // count)] for index in range(count)])
-    images, labels = (part.to(DEVICE) for part in chosen)
+    chosen = range(0, len(folder), len(folder) // count)[:count]
+    images, labels = (part.to(DEVICE) for part in default_collate([folder[i] for i in chosen]))
+    rest = DataLoader(Subset(folder, [i for i in range(len(folder)) if i not in chosen]), 32)
+    noise = advnoise.universal_noise(network(SOURCE), rest, eps=EPS, budget=400, seed=0)
     whole = transfer.attack(eps=EPS, budget=budget).as_bim(images.shape, classes=1000)
     (fade, zoom), (blur, momentum) = whole.input_transform, whole.gradient_transforms
     variants = {
@@ -111,10 +123,9 @@ def parts(budget=30):
         "no blur": {"gradient_transforms": [momentum]},
         "no momentum": {"gradient_transforms": [blur]},
     }
-    return [
-        over_seeds(name, replace(whole, **changes), images, labels)
-        for name, changes in variants.items()
-    ]
+    attacks = {name: replace(whole, **changes) for name, changes in variants.items()}
+    attacks["from universal noise"] = FromNoise(**vars(whole), noise=noise)
+    return [over_seeds(name, attack, images, labels) for name, attack in attacks.items()]
 
 
 CASES = {"untargeted": untargeted, "targeted": targeted, "parts": parts}
