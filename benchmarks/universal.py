@@ -21,7 +21,6 @@ from advnoise.threat.objective import Objective
 from benchmarks.common import (
     DEVICE,
     hardware,
-    loader_of,
     parser_for,
     photographs,
     show,
@@ -194,27 +193,6 @@ def shark():
     return [{"great white sharks": f"{result.success.sum()} of 32"}]
 
 
-def transfer_parts(count=64):
-    images, labels = (part[:count] for part in test_images())
-    momentum, diverse = advnoise.Momentum(), advnoise.DiverseInputs()
-    variants = {
-        "plain BIM": {},
-        "momentum": {"gradient_transforms": [momentum]},
-        "momentum, diverse inputs": {"gradient_transforms": [momentum], "input_transform": diverse},
-        "momentum, diverse inputs, smoothing 5": {
-            "gradient_transforms": [advnoise.Smoothing(5), momentum],
-            "input_transform": diverse,
-        },
-    }
-    rows = []
-    for name, parts in variants.items():
-        attack = advnoise.BIM(eps=8 / 255, step_size=0.8 / 255, seed=0, **parts)
-        adversarial = attack(network(R18), images, labels)
-        rate = advnoise.evaluate(network(R50), loader_of(adversarial, labels), topk=1).error[1]
-        rows.append({"ResNet-18 to ResNet-50": name, "top-1 error": f"{100 * rate:.1f}"})
-    return rows
-
-
 CASES = {
     "short": lambda: [default(R18, 200), random_signs(R18)],
     "transfer": lambda: [default(R18, 800, R50, MOBILE)],
@@ -228,7 +206,6 @@ CASES = {
     "equal-time": equal_time,
     "overhead": overhead,
     "shark": shark,
-    "transfer-parts": transfer_parts,
 }
 
 if __name__ == "__main__":

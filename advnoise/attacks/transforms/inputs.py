@@ -88,10 +88,8 @@ class Zoom:
         check_planar(images, "Zoom")
         count, _, height, width = images.shape
         scale, aspect, top, left, side = uniform(images, 5, count, 1)
-        scale, aspect = (
-            (math.log(self.factor) * scale).exp(),
-            (math.log(self.stretch) * aspect).exp(),
-        )
+        scale = (math.log(self.factor) * scale).exp()
+        aspect = (math.log(self.stretch) * aspect).exp()
         down = _window(pixel_centres(images, height), scale * aspect, top)
         across = _window(pixel_centres(images, width), scale / aspect, left)
         across = across.where(side > 0, -across) if self.mirror else across
