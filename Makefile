@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := $(VENV)/bin
 MINIMUM_VENV ?= .venv-minimum
 # A version for uv to find or fetch, or the path of an interpreter.
-MINIMUM_PYTHON ?= 3.10
+MINIMUM_PYTHON ?= 3.14
 # Installed without their dependencies: torchattacks pins an old requests, and adv-lib needs visdom.
 PEERS := torchattacks adv-lib pyautoattack
 

@@ -1,13 +1,12 @@
 """Ratings of logits. Each is a :class:`Rate`: a fraction that remembers its counts."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from typing_extensions import Self
 
 from advnoise.models import outputs
 from advnoise.models.readout import AMBIGUOUS_COLUMN, Readout

@@ -1,7 +1,7 @@
 """Borrowing the caller's model, and handing it back as it was."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import contextmanager
 from itertools import compress
 
@@ -21,7 +21,7 @@ _RECURRENT = ("LSTM", "GRU", "RNN")
 @contextmanager
 def frozen(
     model: nn.Module, stand_ins: StandIns | None = None
-) -> Iterator[tuple[nn.Module, list[nn.Module]]]:
+) -> Generator[tuple[nn.Module, list[nn.Module]], None, None]:
     """Give the model and its modules in eval mode, with no weight asking for a gradient."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")

@@ -4,12 +4,10 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
-def with_settings(original: T, **settings: Any) -> T:
+def with_settings[T](original: T, **settings: Any) -> T:
     """A copy of a frozen dataclass, with those of ``settings`` that are not None."""
     given = {name: value for name, value in settings.items() if value is not None}
     return replace(original, **given) if given else original  # type: ignore[type-var]

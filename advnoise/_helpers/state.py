@@ -3,22 +3,19 @@
 import functools
 import pickle
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import contextmanager
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
 from advnoise._helpers import torch_private
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 GENERATOR_TYPES = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
-def entry_point(function: Callable[P, T]) -> Callable[P, T]:
+def entry_point[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Run a public call in plain eager autograd, whatever mode the caller is in."""
 
     def eager(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -41,7 +38,7 @@ def entry_point(function: Callable[P, T]) -> Callable[P, T]:
 
 
 @contextmanager
-def rewinding(*devices: torch.device) -> Iterator[list[torch.Generator]]:
+def rewinding(*devices: torch.device) -> Generator[list[torch.Generator], None, None]:
     """Give torch's global generators, and put them back as they were after the block."""
     generators = global_generators(*devices)
     states = [generator.get_state() for generator in generators]
@@ -53,7 +50,7 @@ def rewinding(*devices: torch.device) -> Iterator[list[torch.Generator]]:
 
 
 @contextmanager
-def seeded(seed: int | None, *devices: torch.device) -> Iterator[None]:
+def seeded(seed: int | None, *devices: torch.device) -> Generator[None, None, None]:
     """Draw from ``seed`` inside the block, and leave the global generators as they were.
 
     The block borrows the global generators so that the seed also governs a randomised model,

@@ -16,8 +16,6 @@ copy_all = torch._foreach_copy_
 register_tree = _pytree.register_pytree_node
 flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 leaves, map_only = _pytree.tree_leaves, _pytree.tree_map_only
-# In torch 2.11, oneDNN's convolution with a residual fails on some packed weights.
-FUSES_RESIDUALS = torch.__version__ >= "2.14"
 COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default)
 UNTAGGED_WAITS = (
     *(torch.ops.aten._linalg_check_errors.default, torch.ops.aten.multinomial.default),
@@ -122,9 +120,6 @@ def onednn_convolution(
             name = "relu" if rectified else "hardtanh" if limits else "none"
             scalars = [*limits] if limits and not rectified else []
             return fused.default(images, packed, bias, *layout, name, scalars, "")
-        if not FUSES_RESIDUALS:
-            total = fused.default(images, packed, bias, *layout, "none", [], "").add_(residual)
-            return total.clamp_(*limits) if limits else total
         then = "relu" if rectified else None
         total = fused.binary(images, residual, packed, bias, *layout, "add", 1.0, then, [], None)
         return total.clamp_(*limits) if limits and not rectified else total

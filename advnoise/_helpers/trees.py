@@ -1,16 +1,14 @@
 """Nests of tuples and dataclasses whose tensors all have one row per image."""
 
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
 from advnoise._helpers import torch_private
 
-T = TypeVar("T")
 
-
-def tree(kind: type[T]) -> type[T]:
+def tree[T](kind: type[T]) -> type[T]:
     """Let the functions below, and graph capture, see the tensors in a dataclass."""
     names = [field.name for field in fields(kind)]  # type: ignore[arg-type]
     torch_private.register_tree(
@@ -21,12 +19,12 @@ def tree(kind: type[T]) -> type[T]:
     return kind
 
 
-def take(nest: T, rows: Tensor | slice) -> T:
+def take[T](nest: T, rows: Tensor | slice) -> T:
     """The same nest with only these rows of each tensor."""
     return torch_private.map_only(Tensor, lambda tensor: tensor[rows], nest)  # type: ignore[no-any-return]
 
 
-def cloned(nest: T) -> T:
+def cloned[T](nest: T) -> T:
     return torch_private.map_only(Tensor, Tensor.clone, nest)  # type: ignore[no-any-return]
 
 

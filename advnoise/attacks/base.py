@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +22,6 @@ from advnoise.threat.labels import Labels
 from advnoise.threat.norms import NORMS
 from advnoise.threat.pixels import check_batch, in_layout_of
 from advnoise.threat.threat import Threat, broadcast_mask
-
-T = TypeVar("T")
 
 _ONE_LEVEL = 1 - 1e-6  # ours: an eps of 1/255 may have been rounded down in float32
 
@@ -231,7 +229,7 @@ class Attack(CommonSettings, ABC):
         search.judge(points)
         return search.best.points
 
-    def _on_batch(
+    def _on_batch[T](
         self,
         model: Model,
         images: Tensor,

@@ -1,9 +1,7 @@
 """The settings that per-image attacks and universal noise share."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
-
-from typing_extensions import Self
+from typing import Any, ClassVar, Self
 
 from advnoise._helpers.docstrings import inherit_arguments
 from advnoise._helpers.settings import check_choice, with_settings

@@ -5,7 +5,7 @@ docstring in an editor, and is what Jedi reads. The protocol adds the settings' 
 """
 
 from collections.abc import Callable
-from typing import Generic, ParamSpec, Protocol, TypeVar
+from typing import Protocol
 
 from torch import Tensor
 
@@ -15,11 +15,8 @@ from advnoise.models.function import Model
 from advnoise.threat.goal import Target
 from advnoise.threat.labels import Labels
 
-Settings = ParamSpec("Settings")
-Function = TypeVar("Function", bound=Callable[..., Tensor])
 
-
-class AttackFunction(Protocol[Settings]):
+class AttackFunction[**Settings](Protocol):
     def __call__(
         self,
         model: Model,
@@ -30,7 +27,7 @@ class AttackFunction(Protocol[Settings]):
     ) -> Tensor: ...
 
 
-class TargetedFunction(Protocol[Settings]):
+class TargetedFunction[**Settings](Protocol):
     def __call__(
         self,
         model: Model,
@@ -41,16 +38,20 @@ class TargetedFunction(Protocol[Settings]):
     ) -> Tensor: ...
 
 
-class SettingsOf(Generic[Settings]):
+class SettingsOf[**Settings]:
     def __init__(self, build: Callable[Settings, Attack]) -> None:
         self.build = build
 
-    def __call__(self, function: Function) -> Function | AttackFunction[Settings]:
+    def __call__[Function: Callable[..., Tensor]](
+        self, function: Function
+    ) -> Function | AttackFunction[Settings]:
         spell_out(function, self.build, Attack.__call__)
         return function
 
 
-class TargetedSettingsOf(SettingsOf[Settings]):
-    def __call__(self, function: Function) -> Function | TargetedFunction[Settings]:  # type: ignore[override]
+class TargetedSettingsOf[**Settings](SettingsOf[Settings]):
+    def __call__[Function: Callable[..., Tensor]](  # type: ignore[override]
+        self, function: Function
+    ) -> Function | TargetedFunction[Settings]:
         super().__call__(function)
         return function

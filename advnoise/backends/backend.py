@@ -1,6 +1,6 @@
 """Logits and input gradients for any batch, by the fastest route that has earned trust."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -55,7 +55,7 @@ class Backend(Router):
 
     @classmethod
     @contextmanager
-    def borrow(cls, model: Model, needs_scores: bool = True) -> Iterator["Backend"]:
+    def borrow(cls, model: Model, needs_scores: bool = True) -> Generator["Backend", None, None]:
         """Unless ``needs_scores`` is off, the first pass refuses a model that gives only labels."""
         model = as_module(model)
         recalled = planning.recall(model)

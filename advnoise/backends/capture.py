@@ -1,7 +1,7 @@
 """Capturing a function and replaying it. Only a GPU can run this file's lines."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import contextmanager
 
 import torch
@@ -19,7 +19,7 @@ class Recorder:
         return torch.cuda.mem_get_info(self._device)
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
+    def aside(self) -> Generator[None, None, None]:
         """Work on the capture's stream, where libraries must have set themselves up beforehand."""
         main = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(main)
@@ -30,7 +30,7 @@ class Recorder:
             main.wait_stream(self._stream)
 
     @contextmanager
-    def noting_waits(self) -> Iterator[list[str]]:
+    def noting_waits(self) -> Generator[list[str], None, None]:
         """After the block, the list holds each wait for the device, also from inside a kernel."""
         waits: list[str] = []
         before = torch.cuda.get_sync_debug_mode()

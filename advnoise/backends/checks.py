@@ -1,6 +1,6 @@
 """Comparing a route's pass with plain autograd."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import contextmanager
 from typing import Any
 
@@ -72,7 +72,7 @@ def compare_strictly(
 
 
 @contextmanager
-def _without_tf32() -> Iterator[None]:
+def _without_tf32() -> Generator[None, None, None]:
     every: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
     lowered = [kernels for kernels in every if kernels.fp32_precision == "tf32"]
     try:

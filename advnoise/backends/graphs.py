@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,6 @@ from advnoise._helpers.trees import cloned, tensors
 from advnoise.backends.capture import Recorder
 from advnoise.backends.rehearsal import Constants, Rehearsal
 
-Carry = TypeVar("Carry")
 log = logging.getLogger("advnoise")
 
 # Recording costs the host about as much as this many eager runs, so it waits until they are spent.
@@ -77,7 +76,7 @@ class Graphs:
         finally:
             self.recording = False
 
-    def run(
+    def run[Carry](
         self,
         name: Hashable,
         function: Callable[[Carry, Any], tuple[Carry, Any]],

@@ -1,7 +1,7 @@
 """The user's model as a function from images to logits, and its input gradient by autograd."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from types import CodeType, FunctionType
@@ -207,7 +207,7 @@ class Network:
         return [one for one in found if isinstance(one, GENERATOR_TYPES)]
 
     @contextmanager
-    def _refusing_to_adapt(self) -> Iterator[None]:
+    def _refusing_to_adapt(self) -> Generator[None, None, None]:
         """Watch what test-time adaptation changes: norms, biases or, given an optimiser, all."""
         held = (value for module in self._custom for value in vars(module).values())
         learns = any(isinstance(value, torch.optim.Optimizer) for value in held)

@@ -1,6 +1,6 @@
 """The speed choices that are the user's to make."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Literal, NamedTuple
@@ -29,7 +29,7 @@ def speed(
     precision: Precision = "auto",
     graphs: bool | None = None,
     compile: bool | None = None,
-) -> Iterator[None]:
+) -> Generator[None, None, None]:
     """Choose how the calls in a ``with`` block run the model.
 
     Every route but the plain one is checked against it on your model and images, and is given up

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import contextmanager
 from typing import Any
 
@@ -93,7 +93,7 @@ class Router:
         return self._route(rough).name, self._doubles, self.network.smoothing
 
     @contextmanager
-    def smoothing(self, width: float | None) -> Iterator[None]:
+    def smoothing(self, width: float | None) -> Generator[None, None, None]:
         """Each run in this block takes surrogate gradients, from this width down to zero."""
         self._first_smoothing = width
         try:

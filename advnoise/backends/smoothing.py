@@ -2,7 +2,7 @@
 
 A ReLU that is off hides what turning it on would gain, and that is where gradient attacks stall. So
 each kink gets the slope of a sigmoid, as if it had been rounded off. Rounding, whose true slope is
-zero, is passed straight through. A clamp gets the slope 1 on its limits, where torch 2.14 gives 0.
+zero, is passed straight through. A clamp gets the slope 1 on its limits, where torch gives 0.
 """
 
 from collections.abc import Callable

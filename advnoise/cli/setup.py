@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from itertools import cycle
@@ -123,7 +123,7 @@ class Runtime:
 
 
 @contextmanager
-def runtime(device: str | None, batch_size: int, as_json: bool) -> Iterator[Runtime]:
+def runtime(device: str | None, batch_size: int, as_json: bool) -> Generator[Runtime, None, None]:
     """Pick the device and, under torchrun, join the other ranks."""
     chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     launched = dist.is_available() and dist.is_torchelastic_launched()

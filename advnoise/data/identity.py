@@ -3,7 +3,7 @@
 import hashlib
 import os
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
@@ -32,7 +32,7 @@ class Key(NamedTuple):
 
 
 @contextmanager
-def same_draws(seed: int = 0) -> Iterator[None]:
+def same_draws(seed: int = 0) -> Generator[None, None, None]:
     """Shuffle and augment alike on every rank, and leave the global generators as they were."""
     python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
     try:

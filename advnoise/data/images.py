@@ -1,7 +1,7 @@
 """Reading one image file into the tensor that a network takes."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from os import PathLike
@@ -113,7 +113,7 @@ def _opens_as(path: Path, formats: list[str]) -> bool:
 
 
 @contextmanager
-def _opened(path: str | PathLike[str]) -> Iterator[Image.Image]:
+def _opened(path: str | PathLike[str]) -> Generator[Image.Image, None, None]:
     """Open an image, and name the file in whatever goes wrong with it inside the block."""
     try:
         with warnings.catch_warnings():

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,8 +12,6 @@ from torch import Tensor
 
 from advnoise.data import sharing
 from advnoise.data.loaders import Loader
-
-T = TypeVar("T")
 
 Distributed = bool | Literal["same", "shards"]
 """True: all ranks share the call. False: this one works alone. ``"same"`` and ``"shards"`` are
@@ -52,14 +50,14 @@ class Ranks:
         """A different seed for each rank."""
         return None if seed is None else seed * self.size + self.rank
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's value, however late the last one comes."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, _waiting_group())
         return values
 
-    def attempt(self, action: Callable[[], T]) -> list[T]:
+    def attempt[T](self, action: Callable[[], T]) -> list[T]:
         """Every rank's result. One's refusal is raised on all, or the rest would wait for ever."""
         outcome: Any
         try:
@@ -72,7 +70,7 @@ class Ranks:
                 raise outcome
         return outcomes
 
-    def on_rank_0(self, action: Callable[[], T]) -> T:
+    def on_rank_0[T](self, action: Callable[[], T]) -> T:
         """Rank 0's result, or its refusal, on every rank."""
         return self.attempt(action if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
 

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -16,7 +15,6 @@ from advnoise.backends.planning import DEVICE_BOUND_VALUES
 from advnoise.threat.objective import AnyObjective, Objective
 from advnoise.threat.pixels import PixelSpace, widened
 
-T = TypeVar("T")
 Transform = Callable[..., Tensor]
 """A differentiable change of a batch of points."""
 
@@ -87,7 +85,7 @@ def mean_of(draw: Callable[[], Probe], draws: int) -> Probe:
     return total if draws == 1 else Probe(*(part / draws for part in total))
 
 
-def supplied(part: Callable[..., T], **offered: Tensor) -> Callable[..., T]:
+def supplied[T](part: Callable[..., T], **offered: Tensor) -> Callable[..., T]:
     """The part, with those of these values that it requires as keyword-only parameters."""
     try:
         parameters = inspect.signature(part).parameters.values()

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -41,11 +41,7 @@ class HasPoints(Protocol):
         """What the model is to see next."""
 
 
-T = TypeVar("T")
-State = TypeVar("State", bound=HasPoints)
-
-
-class Algorithm(ABC, Generic[State]):
+class Algorithm[State: HasPoints](ABC):
     """An attack's mathematics: hashable settings, and a step over a state of batch-first tensors.
 
     Each has an ``init``, with arguments of its own, that gives the first state. A step reads
@@ -92,7 +88,7 @@ class _Carry(NamedTuple):
     """The tracker's. By a smaller one, a run could keep a success that the tracker then refuses."""
 
 
-def run(
+def run[State: HasPoints](
     search: Search,
     algorithm: Algorithm[State],
     state: State,
@@ -140,7 +136,7 @@ def run(
     return algorithm.answer(state)
 
 
-def replay_step(
+def replay_step[T](
     backend: Backend,
     name: Hashable,
     step: Callable[[T, Any], tuple[T, Any]],

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +17,6 @@ from advnoise.engine.tracker import Best, Criterion, Tracker
 from advnoise.threat.goal import Goal
 from advnoise.threat.objective import AnyObjective, Objective
 from advnoise.threat.threat import Threat
-
-T = TypeVar("T")
 
 
 class Stage(NamedTuple):
@@ -298,5 +296,5 @@ class Search:
         return on_the_whole_batch
 
 
-def _rows(nest: T, rows: Tensor | None) -> T:
+def _rows[T](nest: T, rows: Tensor | None) -> T:
     return nest if rows is None else take(nest, rows)

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
-from typing_extensions import Self
 
 from advnoise.evaluation import kept
 from advnoise.metrics import Rate
@@ -84,6 +83,16 @@ class Rows:
             (name, int(((broken_by == UNBROKEN) | (broken_by > number)).sum()))
             for number, name in enumerate(self.stages, 1)
         )
+
+    @property
+    def clean_wrong(self) -> dict[int, int]:
+        """The number of images that are wrong at top-k before the attack."""
+        return {k: rate.hits for k, rate in self.clean_error.items()}
+
+    @property
+    def changed(self) -> int:
+        """The number of predictions that changed."""
+        return self.fooling_rate.hits
 
     @property
     def nan_outputs(self) -> int:

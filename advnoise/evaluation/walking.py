@@ -4,7 +4,7 @@ import hashlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -65,7 +65,7 @@ class Walk:
             "speed": {name: str(one) for name, one in options.current.get()._asdict().items()},
             "versions": provenance.versions(),
             "ranks": ranks.size,
-            "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            "started": datetime.now(UTC).isoformat(timespec="seconds"),
             "seconds": 0,
         }
 

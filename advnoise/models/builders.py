@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
@@ -87,7 +87,7 @@ def _build(name: str) -> nn.Module:
 
 
 @contextmanager
-def _imported(file: Path) -> Iterator[ModuleType]:
+def _imported(file: Path) -> Generator[ModuleType, None, None]:
     """A file as a module. In this block it can import its neighbours, as a script can."""
     path = file.expanduser().resolve()
     if not path.is_file():

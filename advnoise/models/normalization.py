@@ -1,7 +1,7 @@
 """Saying once that a model takes normalised images."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -10,14 +10,12 @@ from torch.nn.parallel import DistributedDataParallel
 from advnoise._helpers.torch_private import uncompiled
 from advnoise.threat.pixels import Normalization, PixelSpace
 
-M = TypeVar("M")
-
 PerChannel = float | Sequence[float] | Tensor
 PLAIN: Normalization = ((0.0,), (1.0,))
 _MARK = "advnoise_normalization"
 
 
-def declare_normalization(model: M, mean: PerChannel, std: PerChannel) -> M:
+def declare_normalization[M](model: M, mean: PerChannel, std: PerChannel) -> M:
     """Mark a model as one that gets ``(pixels - mean) / std`` from your loaders.
 
     Every call with this model then runs as with ``normalization=(mean, std)``. Its output and its

@@ -147,7 +147,7 @@ def in_layout_of(images: Tensor, values: Tensor) -> Tensor:
 
 
 def clamped(values: Tensor, low: float, high: float) -> Tensor:
-    """``clamp``, with the slope 1 on the bounds. By torch 2.14's 0, a pixel could not leave one."""
+    """``clamp``, with the slope 1 on the bounds. By torch's own 0, a pixel could not leave one."""
     inside = values.detach().clamp(low, high)
     return values.where(values == inside, inside)
 

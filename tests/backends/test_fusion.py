@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 
 import advnoise
 from advnoise._helpers import torch_private
-from advnoise._helpers.torch_private import FUSES_RESIDUALS
 from advnoise.backends import fusion
 from advnoise.backends.backend import Backend
 from advnoise.backends.fusion import Fusion
@@ -288,7 +287,7 @@ def test_norms_residuals_and_relus_are_really_fused():
             backend.logits(images)
     names = " ".join(event.key for event in profile.key_averages())
     assert "aten::linear" in names and "batch_norm" not in names
-    if torch.backends.mkldnn.is_available() and FUSES_RESIDUALS:
+    if torch.backends.mkldnn.is_available():
         assert not any(name in names for name in ("relu", "clamp", "aten::add_"))
 
 

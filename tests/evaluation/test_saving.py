@@ -5,7 +5,7 @@ import json
 import pickle
 import re
 from dataclasses import fields
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -42,7 +42,7 @@ def test_a_report_says_what_it_is_about(problem):
     assert "Sequential under Cascade, linf eps=2/255: 12 images" in str(report)
     assert about["attack"]["stages"][1]["steps"] == 3 and (about["seed"], about["ranks"]) == (7, 1)
     assert about["versions"]["torch"] == torch.__version__ and about["device"] == "cpu"
-    assert datetime.fromisoformat(about["started"]) <= datetime.now(timezone.utc)
+    assert datetime.fromisoformat(about["started"]) <= datetime.now(UTC)
     assert about["data"]["count"] == 12 and about["seconds"] > 0
     twin = advnoise.evaluate(copy.deepcopy(model), loader_of(*batch, shuffle=True)).provenance
     assert twin["model"] == about["model"] and twin["data"] == about["data"]
