@@ -15,7 +15,6 @@ StandIns = dict[tuple[object, ...], Tensor]
 """Copies of a model's buffers. Kept between calls, they stay at the addresses that graphs read."""
 
 _SHARDED = {"FullyShardedDataParallel", "FSDPModule"}
-_RECURRENT = ("LSTM", "GRU", "RNN")
 
 
 @contextmanager
@@ -41,7 +40,7 @@ def frozen(
             yield borrowed
         return
 
-    modes = [getattr(module, "training", False) for module in modules]  # jit.freeze removes it
+    modes = [module.training for module in modules]
     flags = [weight.requires_grad for weight in weights]
     cudnn = torch.backends.cudnn.enabled
     try:
@@ -56,7 +55,7 @@ def frozen(
             own_buffers(module)[name] = _stand_in(
                 {} if stand_ins is None else stand_ins, key, buffer
             )
-        if weights and weights[0].is_cuda and any(map(_is_recurrent, modules)):
+        if weights and weights[0].is_cuda and any(isinstance(one, nn.RNNBase) for one in modules):
             torch.backends.cudnn.enabled = False  # its recurrent layers have no backward in eval
         yield model, modules
     finally:
@@ -69,7 +68,7 @@ def frozen(
                 weight.requires_grad = flag
         # From the top down, and through each module's own train(), which may undo a merge.
         for module, mode in zip(modules, modes, strict=True):
-            if getattr(module, "training", mode) != mode:
+            if module.training != mode:
                 _set_mode(module, mode)
                 module.training = mode
 
@@ -88,7 +87,3 @@ def _stand_in(stand_ins: StandIns, key: tuple[object, ...], buffer: Tensor) -> T
         return stand_ins[key].copy_(buffer.detach())
     stand_ins[key] = buffer.detach().clone()
     return stand_ins[key]
-
-
-def _is_recurrent(module: nn.Module) -> bool:
-    return isinstance(module, nn.RNNBase) or getattr(module, "original_name", "") in _RECURRENT

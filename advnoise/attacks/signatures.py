@@ -5,7 +5,7 @@ docstring in an editor, and is what Jedi reads. The protocol adds the settings' 
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Generic, ParamSpec, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -15,8 +15,11 @@ from advnoise.models.function import Model
 from advnoise.threat.goal import Target
 from advnoise.threat.labels import Labels
 
+Settings = ParamSpec("Settings")
+Function = TypeVar("Function", bound=Callable[..., Tensor])
 
-class AttackFunction[**Settings](Protocol):
+
+class AttackFunction(Protocol[Settings]):
     def __call__(
         self,
         model: Model,
@@ -27,7 +30,7 @@ class AttackFunction[**Settings](Protocol):
     ) -> Tensor: ...
 
 
-class TargetedFunction[**Settings](Protocol):
+class TargetedFunction(Protocol[Settings]):
     def __call__(
         self,
         model: Model,
@@ -38,20 +41,16 @@ class TargetedFunction[**Settings](Protocol):
     ) -> Tensor: ...
 
 
-class SettingsOf[**Settings]:
+class SettingsOf(Generic[Settings]):
     def __init__(self, build: Callable[Settings, Attack]) -> None:
         self.build = build
 
-    def __call__[Function: Callable[..., Tensor]](
-        self, function: Function
-    ) -> Function | AttackFunction[Settings]:
+    def __call__(self, function: Function) -> Function | AttackFunction[Settings]:
         spell_out(function, self.build, Attack.__call__)
         return function
 
 
-class TargetedSettingsOf[**Settings](SettingsOf[Settings]):
-    def __call__[Function: Callable[..., Tensor]](  # type: ignore[override]
-        self, function: Function
-    ) -> Function | TargetedFunction[Settings]:
+class TargetedSettingsOf(SettingsOf[Settings]):
+    def __call__(self, function: Function) -> Function | TargetedFunction[Settings]:  # type: ignore[override]
         super().__call__(function)
         return function

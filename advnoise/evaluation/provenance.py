@@ -1,7 +1,6 @@
 """What a result is about and how it came about, as plain values that JSON can hold."""
 
 import hashlib
-import marshal
 import math
 import platform
 import re
@@ -11,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import partial
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, TypedDict
 
 import numpy as np
@@ -156,15 +155,20 @@ def _described_code(value: Any) -> Any:
     if isinstance(value, MethodType):
         return described({"function": value.__func__, "of": value.__self__})
     if isinstance(value, FunctionType):
-        code = value.__code__
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
         held = [described(one) for one in (*cells, *defaults) if _is_setting(one)]
-        body = code.co_code, code.co_names, marshal.dumps(code.co_consts, 2)
-        return {"name": value.__name__, "code": hashed(body), "values": held}
+        return {"name": value.__name__, "code": hashed(_spelled(value.__code__)), "values": held}
     held_by_name = {k: v for k, v in getattr(value, "__dict__", {}).items() if _is_setting(v)}
     name = type(value).__name__ if isinstance(value, Attack) else _ADDRESS.sub("", repr(value))
     return described({"name": name} | held_by_name)
+
+
+def _spelled(code: Any) -> Any:
+    """Code or one of its constants, without its place in a file or the order of a set."""
+    if isinstance(code, CodeType):
+        return code.co_code, code.co_names, [*map(_spelled, code.co_consts)]
+    return sorted(map(repr, code)) if isinstance(code, frozenset) else repr(code)
 
 
 def _is_setting(value: Any) -> bool:
@@ -209,8 +213,6 @@ def _model_name(model: nn.Module) -> str:
 
 def _weights(model: nn.Module) -> Iterator[Tensor]:
     tensors = [*model.parameters(), *model.buffers()]
-    if isinstance(model, torch.jit.ScriptModule):  # freezing turns weights into constants
-        tensors += trees.tensors([*model.code_with_constants[1].const_mapping.values()])
     if any(".quantized" in type(module).__module__ for module in model.modules()):
         tensors += trees.tensors([*model.state_dict().values()])  # they pack their weights
     return _dense(tensors)

@@ -56,7 +56,7 @@ class Stem:
         def after(module: nn.Module, _: Any, output: Tensor) -> None:
             produced.extend([output] * (module is stem.layer))
 
-        modules = [one for one in network.modules() if not isinstance(one, torch.jit.ScriptModule)]
+        modules = [*network.modules()]
         libraries = [*filter(_is_from_library, modules)]
         if not libraries and not any(isinstance(one, nn.Conv2d) for one in modules):
             return stem

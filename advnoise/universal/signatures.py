@@ -1,17 +1,18 @@
 """As in ``attacks/signatures.py``, for the functions that fit one change for all images."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Generic, Protocol
 
 from torch import Tensor
 
 from advnoise._helpers.docstrings import spell_out
+from advnoise.attacks.signatures import Function, Settings
 from advnoise.data.loaders import Loader
 from advnoise.data.ranks import Distributed
 from advnoise.universal.base import Sources, Universal
 
 
-class FitFunction[**Settings](Protocol):
+class FitFunction(Protocol[Settings]):
     def __call__(
         self,
         model: Sources,
@@ -23,12 +24,10 @@ class FitFunction[**Settings](Protocol):
     ) -> Tensor: ...
 
 
-class RecipeOf[**Settings]:
+class RecipeOf(Generic[Settings]):
     def __init__(self, build: Callable[Settings, Universal]) -> None:
         self.build = build
 
-    def __call__[Function: Callable[..., Tensor]](
-        self, function: Function
-    ) -> Function | FitFunction[Settings]:
+    def __call__(self, function: Function) -> Function | FitFunction[Settings]:
         spell_out(function, self.build)
         return function

@@ -1,10 +1,8 @@
 """Awkward models get the right figure, or a refusal that names them."""
 
 import copy
-import io
 import itertools
 import random
-import warnings
 from functools import partial
 
 import numpy as np
@@ -398,29 +396,17 @@ def exported(model, images):
     return torch.export.export(model, (images,), dynamic_shapes=(free,)).module()
 
 
-def loaded(model, images):
-    file = io.BytesIO()
-    torch.jit.save(torch.jit.trace(model, images), file)
-    return torch.jit.load(io.BytesIO(file.getvalue()))
-
-
 @pytest.fixture(scope="module")
 def deployed():
     torch.manual_seed(0)
     model, images, labels = linear_problem(classes=4)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        forms = [
-            exported(model, images),
-            loaded(model, images),
-            torch.jit.freeze(torch.jit.script(model)),
-        ]
-    return [*forms, nn.Sequential(forms[0])], model, images, labels
+    form = exported(model, images)
+    return [form, nn.Sequential(form)], model, images, labels
 
 
 # Under graphs, a broken image fills up the batch for a few more steps, and so moves on.
 @over(ATTACKS | WALKERS, "apgd-t")
-def test_exported_and_frozen_modules_work(call, deployed):
+def test_exported_modules_work(call, deployed):
     forms, model, *batch = deployed
     expected = call(model, *batch, seed=0)
     for form in forms:
