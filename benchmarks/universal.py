@@ -30,6 +30,7 @@ from benchmarks.common import (
 
 R18, R50, A1 = "resnet18.tv_in1k", "resnet50.tv_in1k", "resnet50.a1_in1k"
 MOBILE, VIT = "mobilenetv2_100.ra_in1k", "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+VIT_B = "google/vit-base-patch16-224"
 
 
 @cache
@@ -197,12 +198,14 @@ CASES = {
     "short": lambda: [default(R18, 200), random_signs(R18)],
     "transfer": lambda: [default(R18, 800, R50, MOBILE)],
     "paper": paper,
-    "resnet50": lambda: [default(R50, 600, eps=10 / 255)],
-    "resnet50-long": lambda: [default(R50, 4000, eps=10 / 255)],
+    "resnet50": lambda: [default(R50, budget, eps=10 / 255) for budget in (200, 600)],
+    "resnet50-long": lambda: [default(R50, budget, eps=10 / 255) for budget in (4000, 20_000)],
+    "small-eps": lambda: [default(R18, 2000, eps=4 / 255)],
     "published": published,
     "a1": lambda: [default(A1, 2000)],
     "data-free": lambda: [default(R18, 400, data=False)],
     "vit": lambda: [default(VIT, 400), random_signs(VIT)],
+    "vit-b": lambda: [default(VIT_B, 400), random_signs(VIT_B)],
     "equal-time": equal_time,
     "overhead": overhead,
     "shark": shark,

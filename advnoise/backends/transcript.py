@@ -14,7 +14,7 @@ _EXACT = {bool, int, str, type(None), type(...)} | {
 
 
 class Transcript(TorchFunctionMode):
-    """A plain forward pass, with each of torch's functions noted. It costs a tenth of a rehearsal.
+    """A plain forward pass, with each of torch's functions noted. It is quicker than a rehearsal.
 
     Attributes:
         calls: The functions and their arguments. A tensor stands as the call that made it or, if

@@ -239,3 +239,27 @@ def test_a_data_sets_own_augmentation_is_not_frozen(problem):
     dataset = Decoding(*problem[1:], change=lambda x: x.flip(-1) if torch.rand(()) < 0.1 else x)
     advnoise.universal_noise(problem[0], DataLoader(dataset), budget=120, replay=0)
     assert dataset.reads >= 120
+
+
+def test_a_target_takes_a_larger_tile():
+    model, images, labels = small_problem(count=4, side=120)
+    noises = (
+        advnoise.universal_noise(model, [(images, labels)], budget=4, target=target, seed=0)
+        for target in (None, 3)
+    )
+    periods = [
+        next(side for side in range(1, 120) if torch.equal(one[:, side:], one[:, :-side]))
+        for one in noises
+    ]
+    assert periods == [24, 112]
+
+
+@pytest.mark.parametrize(("settings", "hits"), [({}, 1), ({"soft_relu": None}, 0)])
+@pytest.mark.filterwarnings("ignore::advnoise.AdvnoiseWarning")
+def test_a_target_is_reached_through_a_unit_that_is_off(settings, hits):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(16, 1), nn.ReLU(), nn.Linear(1, 2))
+    model[1].weight.data.fill_(1 / 16), model[1].bias.data.fill_(-0.55)
+    model[3].weight.data, model[3].bias.data = torch.tensor([[0.0], [100]]), torch.tensor([2.0, 0])
+    images = torch.full((8, 1, 4, 4), 0.5)
+    noise = advnoise.universal_noise(model, [images], eps=0.1, target=1, budget=40, **settings)
+    assert (model(images + noise).argmax(1) == hits).all()
