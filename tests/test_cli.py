@@ -351,6 +351,7 @@ def test_every_attack_of_the_package_can_be_chosen():
         for name, one in exported.items()
         if isinstance(one, type) and issubclass(one, advnoise.Attack)
     }
+    attacks.add("TransferAttack")
     assert attacks - {"Attack", "Cascade", "Custom", "Restarts"} == set(Method.__members__)
 
 

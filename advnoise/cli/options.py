@@ -36,7 +36,7 @@ Method = Enum(  # type: ignore[misc]
     }
     | {"OnePixel": "one-pixel", "WorstCase": "worst-case", "AutoAttack": "auto-attack"}
     | {"CarliniWagner": "carlini-wagner", "SigmaZero": "sigma-zero", "SparseRS": "sparse-rs"}
-    | {"RayS": "rays", "CGBA": "cgba"},
+    | {"RayS": "rays", "CGBA": "cgba", "TransferAttack": "transfer"},
 )
 
 MODEL_HELP = "A torchvision, timm or Hugging Face name, or your own file.py:function."

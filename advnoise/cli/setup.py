@@ -143,7 +143,8 @@ def given(**settings: Any) -> dict[str, Any]:
 
 
 def attack(method: Method | None, **options: Any) -> advnoise.Attack:
-    build = getattr(advnoise, method.name if method else "PGD")
+    name = method.name if method else "PGD"
+    build = getattr(advnoise if hasattr(advnoise, name) else advnoise.transfer, name)
     settings, known = given(**options), {field.name: field for field in fields(build)}
     if foreign := sorted(settings.keys() - known.keys()):
         raise ValueError(f"{build.__name__} has no --{foreign[0].replace('_', '-')}. Leave it out.")
