@@ -358,7 +358,8 @@ def test_every_attack_of_the_package_can_be_chosen():
 @pytest.mark.filterwarnings("ignore::advnoise.AdvnoiseWarning")
 @pytest.mark.parametrize("method", Method, ids=lambda method: method.value)
 def test_every_attack_runs_with_its_norm_and_effort(run, files, problem, method):
-    build, model = getattr(advnoise, method.name), problem[0]
+    home = advnoise.transfer if method.name == "TransferAttack" else advnoise
+    build, model = getattr(home, method.name), problem[0]
     loader = DataLoader(advnoise.data.ImageFolder(files[0], model), 32)
     norm = build.norms[0 if method.name == "OnePixel" else -1]
     eps = {"linf": 0.05, "l2": 1, "l1": 10, "l0": 8}[norm]
