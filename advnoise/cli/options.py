@@ -72,7 +72,9 @@ StepSize = Annotated[float | None, Option(parser=fraction, metavar="NUMBER", hel
 Loss = Annotated[str | None, Option(help="ce, margin, dlr or mse.")]
 Target = Annotated[str | None, Option(help="A class name or index, least_likely or random.")]
 Budget = Annotated[int | None, Option(help="Image-gradients to spend on each fit.")]
-Queries = Annotated[int | None, Option(help="Queries per image, for a black-box attack.")]
+Queries = Annotated[
+    int | None, Option(help="Queries per image for a black-box attack, or gradients for transfer.")
+]
 Topk = Annotated[list[int] | None, Option(help="A k to rate. Repeat it for several.")]
 Seed = Annotated[int, Option(help="Makes the run repeatable.")]
 BatchSize = Annotated[int, Option(min=1, help="Images per batch.")]
