@@ -46,13 +46,15 @@ def row(model, target, method, fit, repeats=1):
 def noises(name, budget, targets):
     model = advnoise.models.load(name, device=DEVICE)
     fit = partial(advnoise.universal_noise, model, fitting, eps=10 / 255, budget=budget)
-    return [row(model, target, f"{name}, {budget}", fit) for target in targets]
+    return [row(model, target, f"{name}, {budget}", fit) for target in options.targets or targets]
 
 
 def patches(budget, targets):
     model = advnoise.models.load("resnet18.tv_in1k", device=DEVICE)
     fit = partial(advnoise.universal_patch, model, fitting, size=PATCH_SIDE, budget=budget)
-    return [row(model, target, f"patch, {budget}", fit, PLACES) for target in targets]
+    return [
+        row(model, target, f"patch, {budget}", fit, PLACES) for target in options.targets or targets
+    ]
 
 
 def beside_art(target=859):
@@ -105,6 +107,7 @@ CASES = {
 if __name__ == "__main__":
     parser = parser_for(__doc__, CASES, "fit", "photos")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--targets", type=int, nargs="+", help="in place of each case's own")
     options = parser.parse_args()
     fitting = DataLoader(advnoise.data.ImageFolder(options.fit, size=224), 32)
     test = photographs(options.photos)
