@@ -112,7 +112,7 @@ def parts(budget=20):
     images, labels = (part.to(DEVICE) for part in default_collate([folder[i] for i in chosen]))
     rest = DataLoader(Subset(folder, [i for i in range(len(folder)) if i not in chosen]), 32)
     noise = advnoise.universal_noise(network(SOURCE), rest, eps=EPS, budget=400, seed=0)
-    whole = transfer.attack(eps=EPS, budget=budget).as_bim(images.shape, classes=1000)
+    whole = transfer.attack(eps=EPS, budget=budget).as_bim(photographs=True, classes=1000)
     (fade, zoom), (blur, momentum) = whole.input_transform, whole.gradient_transforms
     variants = {
         "all parts": {},

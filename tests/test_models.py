@@ -384,3 +384,11 @@ def test_wordnet_ids_allow_for_a_background_class(tmp_path):
     names = ["background", *models.imagenet_class_names()]
     (label,) = advnoise.data.ImageFolder(tmp_path, class_names=names).labels
     assert names[label] == "goldfish"
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_perceptron_shows_its_channels_by_its_inputs(channels):
+    network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(channels * 28 * 28, 10))
+    model = advnoise.models.Preprocessed(network, size=28)
+    assert advnoise.models.input_shape(model) == (channels, (28, 28))
+    assert advnoise.models.input_shape(network, 28) == (channels, (28, 28))

@@ -203,7 +203,7 @@ class Network:
         for _ in range(_CALLS_DEEP):
             functions = {one for one in found if isinstance(one, FunctionType)}
             found = [one for one in found if isinstance(one, GENERATOR_TYPES)]
-            found += [value for function in functions for value in _named_by(function)]
+            found += [value for function in functions for value in named_by(function)]
         return [one for one in found if isinstance(one, GENERATOR_TYPES)]
 
     @contextmanager
@@ -237,7 +237,8 @@ def _mark(value: Any) -> Any:
     return id(value), len(value) if isinstance(value, list) else None
 
 
-def _named_by(function: FunctionType) -> Iterator[Any]:
+def named_by(function: FunctionType) -> Iterator[Any]:
+    """The globals that a function names, and the values in its closure."""
     codes = [function.__code__]
     for code in codes:
         codes += [one for one in code.co_consts if isinstance(one, CodeType)]

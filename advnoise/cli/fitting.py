@@ -24,7 +24,7 @@ def check_outputs(run: Runtime, *paths: Path) -> None:
 
 
 def shape(network: nn.Module, size: int | None) -> tuple[int, int, int] | None:
-    return (advnoise.models.input_shape(network)[0], size, size) if size else None
+    return (advnoise.models.input_shape(network, size)[0], size, size) if size else None
 
 
 def fit(

@@ -71,7 +71,7 @@ class ImageFolder(Dataset[Tensor | tuple[Tensor, int]]):
         self.paths = [given] if self.single else layouts.image_files(self.root)
         if not self.paths:
             raise ValueError(f"There are no images in {self.root}.")
-        self.channels, own_size = (3, None) if model is None else input_shape(model)
+        self.channels, own_size = (3, None) if model is None else input_shape(model, size)
         self.size = size or own_size
         self.resizing = resizing_of(model) if self.size else None
         self._stated_bits = bits

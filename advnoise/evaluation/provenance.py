@@ -6,11 +6,12 @@ import platform
 import re
 import uuid
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import partial
-from types import CodeType, FunctionType, MethodType
+from itertools import islice
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypedDict
 
 import numpy as np
@@ -21,6 +22,7 @@ import advnoise
 from advnoise._helpers import trees
 from advnoise._helpers.torch_private import holds_data
 from advnoise.attacks.base import Attack
+from advnoise.backends.network import named_by
 from advnoise.data.fingerprints import tensors_fingerprint
 from advnoise.models.function import Function
 from advnoise.threat.change import Change, norm_of
@@ -29,6 +31,7 @@ from advnoise.threat.patch import Patch
 from advnoise.threat.pixels import PixelSpace
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_LEVELS_READ, _ITEMS_READ = 4, 100
 _tokens: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
@@ -59,7 +62,11 @@ class Provenance(TypedDict, total=False):
 
 def of_model(model: nn.Module) -> dict[str, Any]:
     held = (value for module in model.modules() for value in vars(module).values())
-    code = [described(value) for value in held if isinstance(value, FunctionType | float)]
+    code = [
+        _outline(value) if isinstance(value, FunctionType) else described(value)
+        for value in held
+        if isinstance(value, FunctionType | float)
+    ]
     code += [_token(model.function)] if isinstance(model, Function) else []
     return {
         "name": _model_name(model),
@@ -155,13 +162,35 @@ def _described_code(value: Any) -> Any:
     if isinstance(value, MethodType):
         return described({"function": value.__func__, "of": value.__self__})
     if isinstance(value, FunctionType):
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
-        held = [described(one) for one in (*cells, *defaults) if _is_setting(one)]
-        return {"name": value.__name__, "code": hashed(_spelled(value.__code__)), "values": held}
+        return _outline(value) | {"reads": hashed(_reachable(value, _LEVELS_READ))}
     held_by_name = {k: v for k, v in getattr(value, "__dict__", {}).items() if _is_setting(v)}
     name = type(value).__name__ if isinstance(value, Attack) else _ADDRESS.sub("", repr(value))
     return described({"name": name} | held_by_name)
+
+
+def _outline(function: FunctionType) -> dict[str, Any]:
+    cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+    held = [described(one) for one in (*cells, *defaults) if _is_setting(one)]
+    return {"name": function.__name__, "code": hashed(_spelled(function.__code__)), "values": held}
+
+
+def _reachable(value: Any, levels: int) -> Any:
+    """The numbers and text that a function can read, such as the eps of an attack that it wraps."""
+    if isinstance(value, int | float | str):
+        return value
+    if not levels or isinstance(value, ModuleType | type | nn.Module | Tensor):
+        return None
+    parts: Iterable[Any]
+    if isinstance(value, FunctionType):
+        parts = str(_spelled(value.__code__)), *(value.__defaults__ or ()), *named_by(value)
+    elif isinstance(value, partial):
+        parts = value.func, *value.args, *value.keywords.values()
+    elif isinstance(value, dict | list | tuple):
+        parts = islice(value.values() if isinstance(value, dict) else value, _ITEMS_READ)
+    else:
+        parts = getattr(value, "__dict__", {}).values()
+    return [_reachable(one, levels - 1) for one in parts]
 
 
 def _spelled(code: Any) -> Any:

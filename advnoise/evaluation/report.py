@@ -8,6 +8,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from advnoise.engine.diagnostics import Faults
 from advnoise.evaluation import saving
 from advnoise.evaluation.provenance import Provenance, headline, joined, treatment
@@ -101,6 +103,12 @@ class Report(Rows, Tabular):
             found["chance_accuracy"] = [
                 f"Clean top-{k} accuracy is {percent(accuracy)} %, about chance level. The likely "
                 "cause is wrong preprocessing, or labels in another order than the model's."
+            ]
+        answers, labels = (self.per_image.get(name, ()) for name in ("clean_prediction", "label"))
+        if count >= 8 and len(np.unique(answers)) == 1 < len(np.unique(labels)):
+            found["one_answer"] = [
+                "The model gives one answer for all clean images. It is right only because that "
+                "class is common, and robust only because it ignores what it sees."
             ]
         return [Doubt(code, note) for code, notes in found.items() for note in notes]
 

@@ -1,5 +1,6 @@
 """Modules that wrap networks."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -123,20 +124,26 @@ class Ensemble(nn.Module):
         return self._readouts[network].logits(values)
 
 
-def input_shape(model: nn.Module) -> tuple[int, tuple[int, ...] | None]:
-    """The channels of a network's first convolution, and its image size if it states one.
+def input_shape(
+    model: nn.Module, size: int | Sequence[int] | None = None
+) -> tuple[int, tuple[int, ...] | None]:
+    """The channels of a network's first layer, and its image size if it states one.
 
     Args:
         model: Any module. It states a size in its attribute ``input_size``.
+        size: Replaces the model's own. Without convolutions, only a size tells the channels.
 
     Example:
         >>> advnoise.models.input_shape(advnoise.models.Preprocessed(model, size=32))
         (3, (32, 32))
     """
     first = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
-    size = getattr(model, "input_size", None)
-    size = (size, size) if isinstance(size, int) else size and tuple(size)[-2:]
-    return 1 if first is not None and first.in_channels == 1 else 3, size
+    linear = next((module for module in model.modules() if isinstance(module, nn.Linear)), None)
+    size = size or getattr(model, "input_size", None)
+    sides = None if not size else (size, size) if isinstance(size, int) else tuple(size)[-2:]
+    if first is None and linear is not None and sides:
+        return 1 if linear.in_features == math.prod(sides) else 3, sides
+    return 1 if first is not None and first.in_channels == 1 else 3, sides
 
 
 def first_weight(network: nn.Module, default: Tensor) -> Tensor:

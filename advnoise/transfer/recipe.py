@@ -1,7 +1,6 @@
 """The settings of the gradient loop that transfer best, for a budget of gradients."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar
 
@@ -11,6 +10,7 @@ from advnoise._helpers.settings import check_count, check_positive
 from advnoise.attacks.base import Attack
 from advnoise.attacks.gradient.bim import BIM
 from advnoise.attacks.transforms import Fade, Momentum, Smoothing, Zoom
+from advnoise.engine.invariance import is_invariant
 from advnoise.engine.search import Search
 
 # Ours, chosen on ImageNet images other than the test photographs.
@@ -35,8 +35,9 @@ class TransferAttack(Attack):
         x \leftarrow \Pi\left(x + \epsilon \sqrt{2 / N} \operatorname{sign} v\right)
 
     Under L2, :math:`v / \lVert v \rVert_2` stands for the sign. A budget under 4 goes without zoom
-    and fade, and a model of under 100 classes gets cross-entropy. Images under 64 pixels, and
-    inputs with other than four axes, get momentum and cross-entropy alone.
+    and fade, and a model of under 100 classes gets cross-entropy. Images under 64 pixels,
+    inputs with other than four axes, and models that a zoom of the clean images confuses get
+    momentum and cross-entropy alone.
 
     Args:
         budget: :math:`N`, the gradients to take of each image.
@@ -57,18 +58,21 @@ class TransferAttack(Attack):
 
     def perturb(self, search: Search) -> Tensor:
         _ = search.clean_logits  # a pass shows the number of classes
-        loop = self.as_bim(search.threat.origin.shape, search.backend.count_classes())
-        return loop.perturb(search)
+        threat, backend = search.threat, search.backend
+        shape = threat.origin.shape
+        large = len(shape) == 4 and min(shape[2:]) >= _SMALLEST_PHOTOGRAPH
+        photographs = large and is_invariant(backend, threat.space, threat.origin, Zoom())
+        return self.as_bim(photographs, backend.count_classes()).perturb(search)
 
-    def as_bim(self, shape: Sequence[int], classes: int) -> BIM:
-        """The loop that a batch of this ``shape`` gets, on a model of this many ``classes``."""
+    def as_bim(self, photographs: bool, classes: int) -> BIM:
+        """The loop for a model of this many ``classes``, of ``photographs`` or of other inputs."""
         momentum = BIM(
             **{field.name: getattr(self, field.name) for field in fields(Attack)},
             steps=self.budget,
             step_size=self.eps * min(math.sqrt(2 / self.budget), 1) or None,
             gradient_transforms=(Momentum(),),
         )
-        if len(shape) != 4 or min(shape[2:]) < _SMALLEST_PHOTOGRAPH:
+        if not photographs:
             return momentum
         return replace(
             momentum,

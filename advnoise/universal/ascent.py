@@ -17,12 +17,13 @@ from advnoise.backends.network import AdaptsError
 from advnoise.data import loaders
 from advnoise.data.loaders import Batch, Loader
 from advnoise.engine.goals import goal_of
+from advnoise.engine.invariance import is_invariant
 from advnoise.engine.runner import replay_step
 from advnoise.models import input_shape
 from advnoise.threat.change import Change, random_control
 from advnoise.threat.labels import class_index
 from advnoise.universal import holding_out, stream
-from advnoise.universal.augmentations import jitter
+from advnoise.universal.augmentations import are_photographs, jitter, shifted_far
 from advnoise.universal.fitting import Epoch, Fitting
 from advnoise.universal.pattern import Pattern
 from advnoise.universal.recipe import Recipe
@@ -82,6 +83,9 @@ class Ascent:
         self.first = [*islice(self.examples, _HELD_OUT[0] if self.examined else 0)]
         self.examples = chain(self.first, self.examples)
         self.mixes = self.examined and self._mixes_rows()
+        # Synthetic images show nothing that a network could know again.
+        if self.examined and not (self.mixes or self.data_free or self._takes_shifts()):
+            self.recipe = recipe.for_fixed_places()
         wanted = recipe.batch_size or (
             _own_batch_size(loader) if self.mixes else _minibatch(epochs * epoch)
         )
@@ -104,6 +108,16 @@ class Ascent:
         except (RuntimeError, ValueError):  # it takes no small batch; a real fault will show again
             mixes = True
         return holds_data(points) and any(fitting.ranks.gather(mixes))
+
+    def _takes_shifts(self) -> bool:
+        """Whether the networks know a thing in any place, which tiles and jitter rely on."""
+        fitting, images = self.fitting, [image for image, _ in self.first]
+        points = torch.stack([one for one in images if one.shape == images[0].shape])
+        takes = not are_photographs(points) or all(
+            is_invariant(one, fitting.space, points.to(one.device), shifted_far)
+            for one in fitting.backends
+        )
+        return all(fitting.ranks.gather(takes))
 
     def run(self) -> None:
         fit, merits = self.fitting.fit, []

@@ -12,9 +12,17 @@ SMALLEST_PHOTOGRAPH = 64
 """Images with a shorter side are neither augmented nor tiled by default."""
 
 
+def are_photographs(images: Tensor) -> bool:
+    return images.ndim >= 4 and min(images.shape[-2:]) >= SMALLEST_PHOTOGRAPH
+
+
+def shifted_far(images: Tensor) -> Tensor:
+    return images.roll([side // 4 for side in images.shape[-2:]], (-2, -1))
+
+
 def jitter(images: Tensor) -> Tensor:
     """Mirror and shift photographs, so that each meets the tile in a new way at every visit."""
-    if images.ndim < 4 or min(images.shape[-2:]) < SMALLEST_PHOTOGRAPH:
+    if not are_photographs(images):
         return images  # small images are often digits or signs, which a mirror would change
     mirrored = pick(torch.rand(len(images), device=images.device) < 0.5, images.flip(-1), images)
     reach = min(images.shape[-2:]) // 14

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
@@ -111,6 +111,10 @@ class UniversalNoise(Recipe):
             "augment": ResizeCropRotate(),
         }
         return cls(**(recipe | settings))
+
+    def for_fixed_places(self) -> Self:
+        recipe = super().for_fixed_places()
+        return replace(recipe, tile=None) if self.tile == "auto" else recipe
 
     def learn(self, fitting: Fitting, loader: Loader | None) -> None:
         Ascent(self, fitting, loader).run()

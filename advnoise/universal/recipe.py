@@ -2,8 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self
 
 from torch import Tensor, nn
 
@@ -52,6 +52,10 @@ class Recipe(Universal):
             raise ValueError(f"replay must lie in [0, 1), not {self.replay}.")
         if self.epochs and self.budget:
             raise ValueError("Give budget or epochs, not both.")
+
+    def for_fixed_places(self) -> Self:
+        """With the defaults for a network that looks for each thing in one place."""
+        return replace(self, augment=None) if self.augment is jitter else self
 
     @abstractmethod
     def start(self, image: Tensor, networks: Sequence[nn.Module], gradients: int) -> Start:

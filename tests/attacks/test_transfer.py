@@ -226,7 +226,7 @@ def test_the_budget_and_eps_are_spent_exactly(budget, norm, eps, shape):
         (8, 64, {"soft_relu": 0.4, "input_transform": [Fade(), Zoom()]}),
     ],
 )
-def test_small_images_budgets_and_class_counts_get_fewer_parts(budget, side, parts):
+def test_small_images_budgets_and_class_counts_get_fewer_parts(budget, side, parts, invariant):
     problem = small_problem(count=2, side=side)
     blur = [advnoise.Smoothing(5)] if parts else []
     loop = {"steps": budget, "step_size": 0.05 * math.sqrt(2 / budget), **parts}
@@ -244,7 +244,7 @@ every_recipe = pytest.mark.parametrize("attack", PHOTOGRAPHIC.values(), ids=PHOT
 
 
 @every_recipe
-def test_a_step_with_its_transforms_is_one_graph(attack, monkeypatch):
+def test_a_step_with_its_transforms_is_one_graph(attack, monkeypatch, invariant):
     problem = small_problem(count=2, side=64)
     force_graphs(monkeypatch)
     with advnoise.speed(graphs=False):
@@ -277,3 +277,24 @@ def test_an_evaluation_credits_only_the_untransformed_image():
         for eps in (1e-6, 0.3)
     )
     assert weak.error[1] == 0 and strong.error[1] > 0.5
+
+
+def test_a_model_that_a_zoom_confuses_gets_the_exact_answer():
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64 * 64, 2, bias=False))
+    model[1].weight.data -= model[1].weight.data.mean(1, keepdim=True)
+    images, labels = 0.25 + torch.rand(16, 1, 64, 64) / 2, torch.zeros(16, dtype=torch.long)
+    change = advnoise.transfer.attack(eps=0.01, budget=8, seed=0)(model, images, labels) - images
+    best = 0.01 * model[1].weight.diff(dim=0).sign().view(1, 64, 64)
+    assert torch.allclose(change, best, atol=1e-6)
+
+
+@pytest.fixture
+def invariant(monkeypatch):
+    monkeypatch.setattr("advnoise.transfer.recipe.is_invariant", lambda *_: True)
+
+
+def test_a_model_that_a_zoom_leaves_alone_gets_zoomed_images():
+    layers = torch.nn.AdaptiveMaxPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, 5)
+    model, images = torch.nn.Sequential(*layers), torch.rand(8, 3, 1, 1).expand(-1, -1, 64, 64)
+    first, second = (transfer.attack(eps=0.01, budget=4, seed=s)(model, images) for s in (0, 1))
+    assert not torch.equal(first, second)  # momentum alone draws nothing

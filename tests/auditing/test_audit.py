@@ -207,3 +207,12 @@ def test_someone_elses_report_is_not_overwritten(linear, tmp_path):
     with pytest.raises(FileExistsError):
         advnoise.audit(linear[0], [linear[1:3]], eps=0.1, out=tmp_path)
     assert (tmp_path / "report.html").read_text() == "mine"
+
+
+def test_a_model_that_always_answers_the_common_class_fails_the_gate(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, 2))
+    model[1].bias.data[0] += 100
+    batches = [(torch.rand(40, 1, 4, 4), (torch.arange(40) < 4).long())]
+    with pytest.warns(advnoise.AdvnoiseWarning, match="one answer"):
+        found = advnoise.audit(model, batches, eps=0.1, budget=0, fail_under=0.5, out=tmp_path)
+    assert found.robust_accuracy == 0.9 and not found.passed

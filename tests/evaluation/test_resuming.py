@@ -244,3 +244,21 @@ def test_a_randomised_model_resumes_to_the_same_rows(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run("run", 100)
     assert rows(run("run")) == rows(run("whole"))
+
+
+@pytest.mark.parametrize("holder", ["global", "dict", "attack"])
+def test_a_function_that_reads_another_eps_is_refused(holder, problem, tmp_path):
+    def attack_with(eps):
+        options, inner = {"eps": eps}, advnoise.FGSM(eps=eps)
+        return {
+            "global": eval("lambda *batch: fgsm(*batch, eps=e)", {"fgsm": advnoise.fgsm, "e": eps}),
+            "dict": lambda *batch: advnoise.fgsm(*batch, **options),
+            "attack": lambda *batch: inner(*batch),
+        }[holder]
+
+    def rate(eps):
+        return advnoise.evaluate(problem[0], [problem[1:]], attack_with(eps), out=tmp_path)
+
+    assert rate(0.001) == rate(0.001)
+    with pytest.raises(ValueError, match="attack"):
+        rate(0.1)

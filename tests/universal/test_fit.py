@@ -263,3 +263,15 @@ def test_a_target_is_reached_through_a_unit_that_is_off(settings, hits):
     images = torch.full((8, 1, 4, 4), 0.5)
     noise = advnoise.universal_noise(model, [images], eps=0.1, target=1, budget=40, **settings)
     assert (model(images + noise).argmax(1) == hits).all()
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_only_a_network_that_takes_shifts_gets_a_tile(pooled):
+    pooling = [nn.AdaptiveAvgPool2d(1)] * pooled
+    model = nn.Sequential(*pooling, nn.Flatten(), nn.Linear(3 if pooled else 3 * 64 * 64, 2))
+    images = 0.3 + 0.2 * torch.rand(40, 3, 64, 64) + 0.2 * pooled * torch.rand(40, 3, 1, 1)
+    model[-1].bias.data[0] += 30  # so that no image is ever won
+    recipe = advnoise.UniversalNoise(budget=120, eps=0.01, loss="ce", seed=0)
+    with pytest.warns(advnoise.AdvnoiseWarning, match="little better"):
+        noise = recipe.fit(model, [images])
+    assert torch.equal(noise[:, 24:], noise[:, :-24]) == pooled

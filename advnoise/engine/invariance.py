@@ -1,0 +1,33 @@
+"""Whether a model sees the same in a moved image, as networks for photographs do."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from advnoise._helpers.state import rewinding
+from advnoise._helpers.torch_private import holds_data
+from advnoise.backends.backend import Backend
+from advnoise.threat.losses import unmasked
+from advnoise.threat.pixels import PixelSpace
+
+# Ours. Under a zoom or a shift, three ImageNet networks kept 0.8 or more, and networks for centred
+# digits that it disturbs 0.4 or less.
+_LEAST_CORRELATION = 0.6
+_FEWEST_VIEWS = 8
+
+
+def is_invariant(
+    backend: Backend, space: PixelSpace, points: Tensor, move: Callable[[Tensor], Tensor]
+) -> bool:
+    """Whether the logits of moved images go with those of the images as they are."""
+    if not holds_data(points):
+        return True
+    with rewinding(points.device):
+        views = [points, *(move(points) for _ in range(0, _FEWEST_VIEWS, len(points)))]
+        logits = torch.stack([unmasked(backend.logits(space.normalize(one)))[0] for one in views])
+    if len(points) >= _FEWEST_VIEWS:  # what all images share would pass for agreement
+        logits = logits - logits.mean(1, keepdim=True)
+    clean, moved = logits[:1].expand_as(logits[1:]).flatten(), logits[1:].flatten()
+    return not F.cosine_similarity(clean, moved, 0, 1e-30) < _LEAST_CORRELATION
