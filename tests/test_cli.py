@@ -336,7 +336,7 @@ def test_transfer_gives_each_model_the_options_that_apply_to_it(run, files, tmp_
     clip = save_clip(tmp_path / "clip")
     arguments = ["transfer", *files, "-m", clip, "--classes", tmp_path / "classes.txt", "--json"]
     arguments += ["-a", "square", "--eps", 0, "--budget", 3, "--mean", 0, "--std", 1]
-    with pytest.warns(advnoise.AdvnoiseWarning, match="chance"):
+    with pytest.warns(advnoise.AdvnoiseWarning, match=r"chance|one answer"):
         output = run(*arguments, "--weights", "-", "--prompt", "a {}")
     assert rate(output, "clean_error", target=f"{MODEL} ({files[4]})") == 0
     assert "where the class's name goes" in run(*arguments, "--prompt", "a")

@@ -1,7 +1,9 @@
 """Sigma-zero against its update written out, the exact answer of a linear model, and adv-lib."""
 
 import math
+import sys
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -117,9 +119,9 @@ def test_one_run_answers_for_every_eps(problem):
     assert robust[1] > robust[-1]
 
 
-def test_it_needs_fewer_pixels_than_adv_lib(problem):
-    pytest.importorskip("adv_lib")
-    from benchmarks.peers import adv_lib
+def test_it_needs_fewer_pixels_than_adv_lib(problem, monkeypatch):
+    monkeypatch.setitem(sys.modules, "visdom", Mock())  # for plots that are never drawn here
+    adv_lib = pytest.importorskip("adv_lib.attacks")
 
     model, images, labels = problem
     theirs = adv_lib.sigma_zero(model, images, labels, num_steps=100)
