@@ -332,11 +332,12 @@ def test_fine_tuned_weights_are_scored_on_their_class_folders(run, tmp_path):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*gives one answer")  # as this random CLIP does
 def test_transfer_gives_each_model_the_options_that_apply_to_it(run, files, tmp_path):
     clip = save_clip(tmp_path / "clip")
     arguments = ["transfer", *files, "-m", clip, "--classes", tmp_path / "classes.txt", "--json"]
     arguments += ["-a", "square", "--eps", 0, "--budget", 3, "--mean", 0, "--std", 1]
-    with pytest.warns(advnoise.AdvnoiseWarning, match=r"chance|one answer"):
+    with pytest.warns(advnoise.AdvnoiseWarning, match="chance"):
         output = run(*arguments, "--weights", "-", "--prompt", "a {}")
     assert rate(output, "clean_error", target=f"{MODEL} ({files[4]})") == 0
     assert "where the class's name goes" in run(*arguments, "--prompt", "a")

@@ -16,17 +16,29 @@ from advnoise.threat.pixels import PixelSpace
 # digits that it disturbs 0.4 or less.
 _LEAST_CORRELATION = 0.6
 _FEWEST_VIEWS = 8
+SMALLEST_PHOTOGRAPH = 64
+"""Ours. Images with a shorter side are not zoomed, shifted or tiled by default."""
+
+
+def are_photographs(images: Tensor) -> bool:
+    return images.ndim >= 4 and min(images.shape[-2:]) >= SMALLEST_PHOTOGRAPH
 
 
 def is_invariant(
-    backend: Backend, space: PixelSpace, points: Tensor, move: Callable[[Tensor], Tensor]
+    backend: Backend,
+    space: PixelSpace,
+    points: Tensor,
+    move: Callable[[Tensor], Tensor],
+    known: Tensor | None = None,
 ) -> bool:
-    """Whether the logits of moved images go with those of the images as they are."""
+    """Whether the logits of moved images go with the images' own, which may be ``known``."""
     if not holds_data(points):
         return True
     with rewinding(points.device):
-        views = [points, *(move(points) for _ in range(0, _FEWEST_VIEWS, len(points)))]
-        logits = torch.stack([unmasked(backend.logits(space.normalize(one)))[0] for one in views])
+        views = [move(points) for _ in range(0, _FEWEST_VIEWS, len(points))]
+        own = backend.logits(space.normalize(points)) if known is None else known
+        answers = [own, *(backend.logits(space.normalize(view)) for view in views)]
+    logits = torch.stack([unmasked(answer)[0] for answer in answers])
     if len(points) >= _FEWEST_VIEWS:  # what all images share would pass for agreement
         logits = logits - logits.mean(1, keepdim=True)
     clean, moved = logits[:1].expand_as(logits[1:]).flatten(), logits[1:].flatten()

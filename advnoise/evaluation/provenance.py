@@ -31,6 +31,7 @@ from advnoise.threat.patch import Patch
 from advnoise.threat.pixels import PixelSpace
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+# Ours: deep enough for a setting of an attack behind a helper, and short of a whole data set.
 _LEVELS_READ, _ITEMS_READ = 4, 100
 _tokens: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 

@@ -22,6 +22,8 @@ DEFAULT_TOPK = (1, 5)
 UNLABELLED = "There were no labels, so errors are counted against the model's own predictions."
 UNATTACKED = "No attack ran, so these figures say nothing about robustness."
 
+_FEWEST_TO_JUDGE = 8  # ours: fewer images say too little about a model's clean answers
+
 
 def choose_topk(topk: int | Sequence[int] | None, classes: int) -> tuple[int, ...]:
     """The user's values of k, checked, or the defaults that this many classes allow."""
@@ -99,13 +101,13 @@ class Report(Rows, Tabular):
         k = self.topk[0]
         chance, accuracy = k / self.classes, 1 - self.clean_error[k]
         luck = chance + 0.01 + 2 * math.sqrt(chance * (1 - chance) / max(count, 1))
-        if self.labelled and count >= 8 and accuracy <= luck < 1:
+        if self.labelled and count >= _FEWEST_TO_JUDGE and accuracy <= luck < 1:
             found["chance_accuracy"] = [
                 f"Clean top-{k} accuracy is {percent(accuracy)} %, about chance level. The likely "
                 "cause is wrong preprocessing, or labels in another order than the model's."
             ]
         answers, labels = (self.per_image.get(name, ()) for name in ("clean_prediction", "label"))
-        if count >= 8 and len(np.unique(answers)) == 1 < len(np.unique(labels)):
+        if count >= _FEWEST_TO_JUDGE and len(np.unique(answers)) == 1 < len(np.unique(labels)):
             found["one_answer"] = [
                 "The model gives one answer for all clean images. It is right only because that "
                 "class is common, and robust only because it ignores what it sees."

@@ -10,14 +10,13 @@ from advnoise._helpers.settings import check_count, check_positive
 from advnoise.attacks.base import Attack
 from advnoise.attacks.gradient.bim import BIM
 from advnoise.attacks.transforms import Fade, Momentum, Smoothing, Zoom
-from advnoise.engine.invariance import is_invariant
+from advnoise.engine.invariance import are_photographs, is_invariant
 from advnoise.engine.search import Search
 
 # Ours, chosen on ImageNet images other than the test photographs.
 _SOFT_RELU, _BLUR = 0.4, 5
 _BUDGET_FOR_DRAWS = 4  # fewer gradients cannot average out a random window
-# Ours. On MNIST nothing but momentum helped, and with its ten classes the logit loss did harm.
-_SMALLEST_PHOTOGRAPH, _CLASSES_FOR_LOGIT_LOSS = 64, 100
+_CLASSES_FOR_LOGIT_LOSS = 100  # ours: with MNIST's ten, that loss did harm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,11 +56,10 @@ class TransferAttack(Attack):
         check_count("budget", self.budget)
 
     def perturb(self, search: Search) -> Tensor:
-        _ = search.clean_logits  # a pass shows the number of classes
-        threat, backend = search.threat, search.backend
-        shape = threat.origin.shape
-        large = len(shape) == 4 and min(shape[2:]) >= _SMALLEST_PHOTOGRAPH
-        photographs = large and is_invariant(backend, threat.space, threat.origin, Zoom())
+        logits = search.clean_logits  # this pass also shows the number of classes
+        backend, space, origin = search.backend, search.threat.space, search.threat.origin
+        large = origin.ndim == 4 and are_photographs(origin)
+        photographs = large and is_invariant(backend, space, origin, Zoom(), logits)
         return self.as_bim(photographs, backend.count_classes()).perturb(search)
 
     def as_bim(self, photographs: bool, classes: int) -> BIM:

@@ -17,13 +17,13 @@ from advnoise.backends.network import AdaptsError
 from advnoise.data import loaders
 from advnoise.data.loaders import Batch, Loader
 from advnoise.engine.goals import goal_of
-from advnoise.engine.invariance import is_invariant
+from advnoise.engine.invariance import are_photographs, is_invariant
 from advnoise.engine.runner import replay_step
 from advnoise.models import input_shape
 from advnoise.threat.change import Change, random_control
 from advnoise.threat.labels import class_index
 from advnoise.universal import holding_out, stream
-from advnoise.universal.augmentations import are_photographs, jitter, shifted_far
+from advnoise.universal.augmentations import jitter, shifted_far
 from advnoise.universal.fitting import Epoch, Fitting
 from advnoise.universal.pattern import Pattern
 from advnoise.universal.recipe import Recipe
@@ -83,9 +83,11 @@ class Ascent:
         self.first = [*islice(self.examples, _HELD_OUT[0] if self.examined else 0)]
         self.examples = chain(self.first, self.examples)
         self.mixes = self.examined and self._mixes_rows()
+        fixed = recipe.for_fixed_places()
         # Synthetic images show nothing that a network could know again.
-        if self.examined and not (self.mixes or self.data_free or self._takes_shifts()):
-            self.recipe = recipe.for_fixed_places()
+        can_tell = self.examined and not (self.mixes or self.data_free)
+        if fixed is not recipe and can_tell and not self._takes_shifts():
+            self.recipe = fixed
         wanted = recipe.batch_size or (
             _own_batch_size(loader) if self.mixes else _minibatch(epochs * epoch)
         )

@@ -5,15 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from advnoise.engine.invariance import are_photographs
 from advnoise.threat.norms import pick
 from advnoise.threat.pixels import check_planar
-
-SMALLEST_PHOTOGRAPH = 64
-"""Images with a shorter side are neither augmented nor tiled by default."""
-
-
-def are_photographs(images: Tensor) -> bool:
-    return images.ndim >= 4 and min(images.shape[-2:]) >= SMALLEST_PHOTOGRAPH
 
 
 def shifted_far(images: Tensor) -> Tensor:

@@ -12,10 +12,11 @@ from advnoise._helpers.settings import check_count, check_positive
 from advnoise.backends.kernels import pair
 from advnoise.data.loaders import Loader
 from advnoise.data.ranks import Distributed
+from advnoise.engine.invariance import SMALLEST_PHOTOGRAPH
 from advnoise.threat.norms import NORMS
 from advnoise.universal.adam import ADAM_EPSILON, Adam
 from advnoise.universal.ascent import Ascent
-from advnoise.universal.augmentations import SMALLEST_PHOTOGRAPH, ResizeCropRotate
+from advnoise.universal.augmentations import ResizeCropRotate
 from advnoise.universal.base import Sources
 from advnoise.universal.fitting import Fitting
 from advnoise.universal.pattern import TiledNoise
