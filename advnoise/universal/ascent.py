@@ -209,10 +209,12 @@ class Ascent:
         return points, self.fitting.labels(points, labels)
 
     def _loss(self) -> Any:
-        loss, targeted = self.recipe.loss, self.recipe.target is not None
-        if loss == "auto":
-            loss = "ce" if targeted else "margin"
-        return "dissimilarity" if self.data_free and not targeted and loss == "margin" else loss
+        recipe, targeted = self.recipe, self.recipe.target is not None
+        if self.data_free and not targeted and recipe.loss in ("auto", "margin"):
+            return "dissimilarity"
+        if recipe.loss == "auto":
+            return "ce" if targeted else recipe.untargeted_loss
+        return recipe.loss
 
     def _set_up(
         self, points: Tensor, labels: Tensor, remember: bool

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from torch import Tensor, nn
 
 from advnoise._helpers.settings import check_count
 from advnoise.data.loaders import Loader
 from advnoise.data.ranks import Distributed
-from advnoise.threat.losses import Loss
 from advnoise.threat.norms import NormName
 from advnoise.threat.patch import Patch, Placement
 from advnoise.threat.pixels import Bounds, Normalization, check_planar
@@ -36,7 +35,7 @@ class UniversalPatch(Recipe):
         placement: How it lands on an image. For a patch that will be printed, give it a rotation,
             scale and lighting.
         step_size: Adam's rate, as a share of the pixels' range.
-        loss: As for :class:`UniversalNoise`, but cross-entropy by default.
+        loss: As for :class:`UniversalNoise`, but by default cross-entropy wherever there are images.
         anneal: Lower the rate to zero along a cosine.
         target, budget, epochs, starts, batch_size, betas, replay, augment, shape, bounds, normalization, seed:
             As for :class:`UniversalNoise`.
@@ -49,12 +48,12 @@ class UniversalPatch(Recipe):
 
     size: int | tuple[int, int]
     placement: Placement = field(default_factory=Placement)
-    loss: Literal["auto", "margin", "ce"] | Loss = "ce"
     # Its size is its only bound.
     eps: float = field(default=0, init=False, repr=False)
     norm: NormName = field(default="l0", init=False, repr=False)
 
     norms: ClassVar[tuple[str, ...]] = ("l0",)
+    untargeted_loss: ClassVar[str] = "ce"  # with the margin, some seeds stay weak
 
     def __post_init__(self) -> None:
         self.space.check_finite("A patch")

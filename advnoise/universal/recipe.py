@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 from torch import Tensor, nn
 
@@ -40,6 +40,9 @@ class Recipe(Universal):
     loss: Literal["auto", "margin", "ce"] | Loss = "auto"
     augment: Callable[[Tensor], Tensor] | None = jitter
     shape: Sequence[int] | None = None
+
+    untargeted_loss: ClassVar[str] = "margin"
+    """What ``loss="auto"`` stands for on real images, without a target."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

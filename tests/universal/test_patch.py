@@ -209,3 +209,14 @@ def test_a_noise_reaches_pixels_that_are_black_in_every_image(target):
     batches = [(torch.zeros(8, 1, 4, 4), torch.zeros(8, dtype=torch.long))]
     noise = advnoise.universal_noise(model, batches, eps=0.1, budget=20, target=target, loss="ce")
     assert torch.allclose(noise, torch.tensor(0.1))
+
+
+@pytest.mark.parametrize(("data", "loss"), [(True, "ce"), (False, "margin")])
+def test_the_default_loss_of_an_untargeted_patch(data, loss, problem):
+    model, loader = problem[0], [problem[1:]] if data else None
+    settings = {"size": 6, "budget": 12, "shape": (3, 16, 16), "seed": 0}
+    default, named = (
+        advnoise.UniversalPatch(**settings, **more).fit(model, loader).pixels
+        for more in ({}, {"loss": loss})
+    )
+    assert torch.equal(default, named)
