@@ -43,6 +43,13 @@ def _universal(model, images, labels, **settings):
     return advnoise.universal_noise(model, [(images, labels)], budget=24, **settings)
 
 
+def _patch(model, images, labels, *, eps, **settings):
+    """A patch has no eps, so its pixels are laid out as a noise of that size."""
+    recipe = advnoise.UniversalPatch(size=4, budget=24, **settings)
+    pixels = recipe.fit(model, [(images, labels)]).pixels
+    return eps * (2 * pixels - 1).tile(-(-images.shape[-2] // 4), -(-images.shape[-1] // 4))
+
+
 def _deepfool_noise(model, images, labels, **settings):
     return advnoise.DeepFoolNoise(epochs=1, steps=2, **settings).fit(model, [(images, labels)])
 
@@ -94,6 +101,7 @@ WALKERS = {
     "evaluate": _evaluate,
     "matrix": _matrix,
 }
+PATCH = {"UniversalPatch": _patch}  # for the rules that do not rest on eps or on a noise's shape
 
 
 def within(call, change, eps):
@@ -111,5 +119,5 @@ def over(entry_points, *left_out):
 
 
 every_attack = over(ATTACKS)
-every_entry_point = over(ATTACKS | WALKERS)
-every_gradient_user = over(GRADIENT_ATTACKS | WALKERS)
+every_entry_point = over(ATTACKS | WALKERS | PATCH)
+every_gradient_user = over(GRADIENT_ATTACKS | WALKERS | PATCH)

@@ -176,7 +176,7 @@ def test_nan_logits_are_never_correct(attack, problem):
     assert report.clean_error[5] == report.error[5] == 1
 
 
-@over(ATTACKS | WALKERS)
+@every_entry_point
 def test_a_randomised_model_is_noticed(call, problem):
     model, images, labels = problem
     with pytest.warns(AdvnoiseWarning) as caught:

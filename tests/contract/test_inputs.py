@@ -14,6 +14,7 @@ from tests.contract.entry_points import (
     ATTACKS,
     EPS,
     IN_PIXELS,
+    PATCH,
     WALKERS,
     every_attack,
     every_entry_point,
@@ -120,7 +121,7 @@ def test_the_dtype_is_kept_and_the_bound_holds_in_it(call, dtype, problem):
     assert within(call, result.double() - images.double(), 0.03)
 
 
-@over(WALKERS)
+@over(WALKERS | PATCH)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_loaders_may_have_any_float_dtype(call, dtype, problem):
     model, images, labels = problem
@@ -182,7 +183,7 @@ def test_labels_come_in_any_form(call, convert, problem):
     assert torch.equal(call(model, images, convert(labels), seed=0), call(*problem, seed=0))
 
 
-@over(ATTACKS | WALKERS, "DeepFoolNoise")
+@over(ATTACKS | WALKERS | PATCH, "DeepFoolNoise")
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -199,7 +200,15 @@ def test_bad_labels_are_named(call, spoil, message, problem):
         call(model, images, spoil(labels))
 
 
-@over(ATTACKS | WALKERS, "targeted_bim", "apgd-t", "fab-t", "auto_attack", "DeepFoolNoise", "rays")
+@over(
+    ATTACKS | WALKERS | PATCH,
+    "targeted_bim",
+    "apgd-t",
+    "fab-t",
+    "auto_attack",
+    "DeepFoolNoise",
+    "rays",
+)
 def test_a_target_out_of_range_is_named(call, problem):
     with pytest.raises(ValueError, match="target holds 10, out of range"):
         call(*problem, target=10)

@@ -17,6 +17,7 @@ from tests.contract.entry_points import (
     ATTACKS,
     EPS,
     IN_PIXELS,
+    PATCH,
     WALKERS,
     every_entry_point,
     over,
@@ -142,7 +143,7 @@ def test_a_sigmoid_for_each_class_gives_the_attack_of_its_logits(call, problem):
     assert agreement(result, call(*problem, seed=0), 1e-3) > 0.95
 
 
-@over(ATTACKS | WALKERS)
+@every_entry_point
 def test_a_float64_model_takes_float32_images(call, problem):
     model, *batch = problem
     expected = call(model, *batch, seed=0)
@@ -383,7 +384,7 @@ OTHERS = {
 }
 
 
-@over(ATTACKS | WALKERS | OTHERS)
+@over(ATTACKS | WALKERS | PATCH | OTHERS)
 def test_a_submodules_own_train_restores_it(call):
     model, images, _ = linear_problem(classes=4)
     model.append(Merging(4, 4)).eval()[2].train()
@@ -405,7 +406,7 @@ def deployed():
 
 
 # Under graphs, a broken image fills up the batch for a few more steps, and so moves on.
-@over(ATTACKS | WALKERS, "apgd-t")
+@over(ATTACKS | WALKERS | PATCH, "apgd-t")
 def test_exported_modules_work(call, deployed):
     forms, model, *batch = deployed
     expected = call(model, *batch, seed=0)
@@ -497,14 +498,14 @@ def test_what_cannot_be_attacked_is_named(call, wrap, message, problem):
     torch.testing.assert_close(model.state_dict(), before)
 
 
-@over(ATTACKS | WALKERS)
+@every_entry_point
 def test_several_labels_an_image_are_named(call, problem):
     model, images, labels = problem
     with pytest.raises(ValueError, match="Multi-label"):
         call(model, images, F.one_hot(labels, 10) + F.one_hot((labels + 1) % 10, 10))
 
 
-@every_entry_point
+@over(ATTACKS | WALKERS)
 @pytest.mark.parametrize("eps", [torch.full((3, 1, 1), 0.01), [0.01] * 12, np.full(3, 0.01)])
 def test_an_eps_for_each_channel_or_image_is_named(call, eps, problem):
     with pytest.raises(ValueError, match="eps must be one number"):
