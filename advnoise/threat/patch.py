@@ -78,12 +78,12 @@ class Placement:
                 )
 
     def paste(self, points: Tensor, pixels: Tensor, space: PixelSpace) -> Tensor:
-        """The points with the patch on them, differentiably and with no read on the host."""
+        """The points with the patch, or a patch each, on them. It reads nothing on the host."""
         draws = torch.rand(6, len(points), 1, 1, device=points.device).to(points.dtype)
         contrast, brightness = self.lighting * (2 * draws[4:, ..., None] - 1)
         lit = clamped(pixels + contrast * (pixels - 0.5) + brightness, 0, 1)
         opaque = torch.cat([lit, torch.ones_like(lit[:, :1])], 1)
-        grid = self._grid(points.shape[2:], pixels.shape[1:], draws[:4])
+        grid = self._grid(points.shape[2:], pixels.shape[-2:], draws[:4])
         mode = "nearest" if self._keeps_pixels else "bilinear"
         warped = F.grid_sample(opaque, grid, mode, align_corners=False)
         colour, cover = warped[:, :-1], warped[:, -1:].detach()

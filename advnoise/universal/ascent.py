@@ -244,6 +244,7 @@ class Ascent:
             steps=self.steps,
             rate=start.rate,
             anneal=recipe.anneal,
+            equalize=recipe.equalizes,
             loss=self._loss(),
             targets=tuple(self.targets),
             ranks=fitting.ranks,

@@ -35,7 +35,7 @@ class _Defaults(NamedTuple):
 # Ours, chosen on held-out fitting images. Any strong texture drowns an image's class, and a small
 # tile learns one soonest. A given class needs room for its parts, and units that are off at first.
 _UNTARGETED = _Defaults(tile=24, rate=0.8, soft_relu=None, eases_in=True)
-_TARGETED = _Defaults(tile=112, rate=0.3, soft_relu=0.3, eases_in=False)
+_TARGETED = _Defaults(tile=112, rate=0.4, soft_relu=0.3, eases_in=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +56,7 @@ class UniversalNoise(Recipe):
             tile displaced at random.
         random_start: Start from a random noise, not from zero.
         replay: The share of each step's images that are earlier ones, not fooled yet.
+        equalize: Scale each image's gradient to the same length. By default, only with a target.
         loss: ``"margin"``, ``"ce"``, or a function as for :class:`BIM`. By default, ``"ce"`` with a
             target and ``"margin"`` without.
         soft_relu: As for :class:`BIM`, or None for true gradients. By default, only with a target.
@@ -107,6 +108,7 @@ class UniversalNoise(Recipe):
             "anneal": False,
             "random_start": True,
             "replay": 0,
+            "equalize": False,
             "loss": "ce",
             "soft_relu": None,
             "augment": ResizeCropRotate(),

@@ -19,7 +19,7 @@ from advnoise.universal.fitting import Fitting
 from advnoise.universal.pattern import PlacedPatch
 from advnoise.universal.recipe import Recipe, Start
 
-_RATE = 0.1  # of the pixels' range; ours, chosen on held-out fitting images
+_RATE = 0.15  # of the pixels' range; ours, chosen on held-out fitting images
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ class UniversalPatch(Recipe):
         step_size: Adam's rate, as a share of the pixels' range.
         loss: As for :class:`UniversalNoise`, but by default cross-entropy wherever there are images.
         anneal: Lower the rate to zero along a cosine.
-        target, budget, epochs, starts, batch_size, betas, replay, augment, shape, bounds, normalization, seed:
+        target, budget, epochs, starts, batch_size, betas, replay, equalize, augment, shape, bounds, normalization, seed:
             As for :class:`UniversalNoise`.
 
     Example:

@@ -25,7 +25,7 @@ class Pattern(Protocol):
         """The nearest values that are allowed."""
 
     def show(self, points: Tensor, progress: Tensor, learned: Tensor) -> Tensor:
-        """The points as the model gets them, this far into a run."""
+        """The points as the model gets them, this far into a run. Each may have its own copy."""
 
     def change(self, values: Tensor) -> Change: ...
 
@@ -82,7 +82,7 @@ class PlacedPatch:
         return learned.clamp(0, 1)
 
     def show(self, points: Tensor, progress: Tensor, learned: Tensor) -> Tensor:
-        return self.placement.paste(points, learned[0], self.space)
+        return self.placement.paste(points, learned, self.space)
 
     def change(self, values: Tensor) -> Patch:
         """With the 256 levels of a file, so that what is scored is what gets printed."""

@@ -37,6 +37,7 @@ class Recipe(Universal):
     betas: tuple[float, float] = (0.5, 0.999)
     anneal: bool = True
     replay: float = 0.5
+    equalize: bool | Literal["auto"] = "auto"
     loss: Literal["auto", "margin", "ce"] | Loss = "auto"
     augment: Callable[[Tensor], Tensor] | None = jitter
     shape: Sequence[int] | None = None
@@ -51,10 +52,16 @@ class Recipe(Universal):
         check_positive("step_size", self.step_size)
         if not callable(self.loss):
             check_choice("loss", self.loss, ("auto", "margin", "ce"))
+        check_choice("equalize", self.equalize, ("auto", True, False))
         if not 0 <= self.replay < 1:
             raise ValueError(f"replay must lie in [0, 1), not {self.replay}.")
         if self.epochs and self.budget:
             raise ValueError("Give budget or epochs, not both.")
+
+    @property
+    def equalizes(self) -> bool:
+        """By default only with a target, as it weakened untargeted patches on digits."""
+        return self.target is not None if self.equalize == "auto" else self.equalize
 
     def for_fixed_places(self) -> Self:
         """With the defaults for a network that looks for each thing in one place."""

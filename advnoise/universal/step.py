@@ -14,6 +14,7 @@ from advnoise.data.ranks import Ranks
 from advnoise.engine.queries import pixel_probe, vjp
 from advnoise.threat.goal import Goal
 from advnoise.threat.losses import Loss
+from advnoise.threat.norms import unit
 from advnoise.threat.objective import AnyObjective, Objective
 from advnoise.threat.pixels import PixelSpace
 from advnoise.universal import objectives
@@ -51,6 +52,7 @@ class AscentSteps:
     steps: int
     rate: float
     anneal: bool
+    equalize: bool
     loss: Literal["margin", "ce", "dissimilarity"] | Loss
     targets: tuple[int | None, ...]
     """The target's index in each network."""
@@ -79,7 +81,8 @@ class AscentSteps:
             raise ValueError(MIXED_SIZES)
         progress = state.taken / self.steps if self.anneal else torch.ones_like(state.taken)
         learned = self.pattern.learned(state.values)
-        noisy, carry_back = vjp(partial(self.pattern.show, points, progress), learned)
+        copies = learned.expand(len(points), *learned.shape[1:]) if self.equalize else learned
+        noisy, carry_back = vjp(partial(self.pattern.show, points, progress), copies)
 
         found = [
             self._probe(*source, points, noisy, labels)
@@ -90,7 +93,9 @@ class AscentSteps:
         if state.memory is not None:
             state.memory.keep(originals, labels, hardness / len(found))
 
-        gradient, count = self.ranks.mean(carry_back(gradient / len(points))), state.taken + 1
+        gradient = carry_back(gradient / len(points))
+        gradient = unit(gradient, 2).mean(0, keepdim=True) if self.equalize else gradient
+        gradient, count = self.ranks.mean(gradient), state.taken + 1
         direction, moments = self.adam.update(gradient, state.moments, count)
         rate = self.rate * (1 + (math.pi * progress).cos()) / 2 if self.anneal else self.rate
         values = self.pattern.project(learned + rate * direction, state.limits)
