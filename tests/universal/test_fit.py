@@ -265,6 +265,39 @@ def test_a_target_is_reached_through_a_unit_that_is_off(settings, hits):
     assert (model(images + noise).argmax(1) == hits).all()
 
 
+class OneSteepImage(nn.Module):
+    """The first pixel raises class 1 a little, but lowers it a lot if the last pixel is bright."""
+
+    def forward(self, images):
+        first, last = images.flatten(1)[:, [0, -1]].T
+        lead = torch.where(last > 0.5, -10, 1) * (first - 0.5) - 2
+        return torch.stack([-lead, lead], 1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "majority_wins"),
+    [
+        ({"target": 1}, True),
+        ({"target": 1, "equalize": False}, False),
+        ({}, False),
+        ({"equalize": True}, True),
+    ],
+)
+@pytest.mark.parametrize("patch", [False, True])
+@pytest.mark.filterwarnings("ignore::advnoise.AdvnoiseWarning")
+def test_equalized_images_have_one_vote_each(patch, settings, majority_wins):
+    images = torch.full((4, 1, 2, 2), 0.5)
+    images[:, 0, 1, 1] = torch.tensor([0.0, 0, 0, 1])
+    settings = {"epochs": 1, "batch_size": 4, "loss": "ce", "seed": 0, **settings}
+    if patch:
+        corner = advnoise.Placement(position=(0, 0))
+        recipe = advnoise.UniversalPatch(size=1, placement=corner, **settings)
+        change = recipe.fit(OneSteepImage(), [images]).pixels - 0.5
+    else:
+        change = advnoise.universal_noise(OneSteepImage(), [images], **settings)
+    assert change[0, 0, 0].sign() == (1 if majority_wins else -1)
+
+
 @pytest.mark.parametrize("pooled", [False, True])
 def test_only_a_network_that_takes_shifts_gets_a_tile(pooled):
     pooling = [nn.AdaptiveAvgPool2d(1)] * pooled
