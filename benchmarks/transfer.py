@@ -119,7 +119,7 @@ def parts(budget=20):
         "no zoom": {"input_transform": fade},
         "no fade": {"input_transform": zoom},
         "no soft ReLU": {"soft_relu": None},
-        "no logit loss": {"loss": "ce"},
+        "logit loss": {"loss": "logit"},
         "no blur": {"gradient_transforms": [momentum]},
         "no momentum": {"gradient_transforms": [blur]},
     }

@@ -24,9 +24,10 @@ class TransferAttack(Attack):
     r"""An attack on one network that is meant to fool others. :doc:`/transfer` measures its parts.
 
     It is :class:`~advnoise.BIM` with momentum (`Dong et al., 2018
-    <https://arxiv.org/abs/1710.06081>`_) and the logit loss :math:`L` (`Zhao et al., 2021
-    <https://arxiv.org/abs/2012.11207>`_). Each of its :math:`N` steps takes one gradient, through
-    soft ReLUs, of a fresh draw of :class:`Fade` and :class:`Zoom`, and blurs it by :math:`W`:
+    <https://arxiv.org/abs/1710.06081>`_). The loss :math:`L` is cross-entropy or, with a target,
+    its logit (`Zhao et al., 2021 <https://arxiv.org/abs/2012.11207>`_). Each of the :math:`N` steps
+    takes one gradient, through soft ReLUs, of a fresh draw of :class:`Fade` and :class:`Zoom`, and
+    blurs it by :math:`W`:
 
     .. math::
         g = W * \nabla_x L(\operatorname{zoom}(\operatorname{fade}(x))), \quad
@@ -34,7 +35,7 @@ class TransferAttack(Attack):
         x \leftarrow \Pi\left(x + \epsilon \sqrt{2 / N} \operatorname{sign} v\right)
 
     Under L2, :math:`v / \lVert v \rVert_2` stands for the sign. A budget under 4 goes without zoom
-    and fade, and a model of under 100 classes gets cross-entropy. Images under 64 pixels,
+    and fade, and a model of under 100 classes always gets cross-entropy. Images under 64 pixels,
     inputs with other than four axes, and models that a zoom of the clean images confuses get
     momentum and cross-entropy alone.
 
@@ -72,9 +73,10 @@ class TransferAttack(Attack):
         )
         if not photographs:
             return momentum
+        by_logit = self.target is not None and classes >= _CLASSES_FOR_LOGIT_LOSS
         return replace(
             momentum,
-            loss="logit" if classes >= _CLASSES_FOR_LOGIT_LOSS else "ce",
+            loss="logit" if by_logit else "ce",
             soft_relu=_SOFT_RELU,
             input_transform=(Fade(), Zoom()) if self.budget >= _BUDGET_FOR_DRAWS else None,
             gradient_transforms=(Smoothing(_BLUR), Momentum()),

@@ -196,7 +196,7 @@ def test_the_attack_is_its_formula(target):
         leaf = expected.clone().requires_grad_()
         logits = head(SoftReLU.apply(features(Zoom()(Fade()(leaf, origin=images)))))
         centred = logits - logits.mean(1, keepdim=True)
-        loss = -centred[range(3), labels] if target is None else centred[:, target]
+        loss = F.cross_entropy(logits, labels) if target is None else centred[:, target]
         gradient, _ = advnoise.Smoothing(5)(torch.autograd.grad(loss.sum(), leaf)[0], None)
         velocity = velocity + gradient / gradient.abs().sum((1, 2, 3), keepdim=True)
         moved = expected + 0.05 * math.sqrt(2 / 8) * velocity.sign()
