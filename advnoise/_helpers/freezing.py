@@ -76,7 +76,7 @@ def frozen(
 def _set_mode(module: nn.Module, training: bool) -> None:
     try:
         module.train() if training else module.eval()
-    except NotImplementedError:  # torch.export's modules refuse both, also as children
+    except NotImplementedError:  # an exported module, here or below, refuses train() and eval()
         module.training = training
         for child in module.children():
             _set_mode(child, training)
