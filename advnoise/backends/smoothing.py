@@ -45,8 +45,7 @@ class Smoothed(TorchFunctionMode):
                 # The real operation joins the graph, because a checkpoint will run it again.
                 output = _OUT_OF_PLACE.get(func, func)(source, *settings, **kwargs)
                 slope = output.detach() == values if clamps else slope
-                output = _WithSlope.apply(source, output.detach, slope)
-                return source.copy_(output) if in_place else output
+                return _WithSlope.apply(source, output.detach, slope, in_place)
         return func(*args, **kwargs)
 
     def _step(self, values: Tensor, at: float = 0) -> Tensor:
@@ -59,14 +58,17 @@ class Smoothed(TorchFunctionMode):
 class _WithSlope(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, source: Tensor, output: Callable[[], Tensor], slope: Tensor | None
+        ctx: Any, source: Tensor, output: Callable[[], Tensor], slope: Tensor | None, in_place: bool
     ) -> Tensor:
         ctx.slope = slope
+        if in_place:  # here, because autograd's own copy would add a gradient of zeros
+            ctx.mark_dirty(source.copy_(output()))
+            return source
         return output()  # a tensor argument would come back as a view, which cannot be written to
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return gradient if ctx.slope is None else gradient * ctx.slope, None, None
+        return gradient if ctx.slope is None else gradient * ctx.slope, None, None, None
 
 
 _Step = Callable[..., Tensor]

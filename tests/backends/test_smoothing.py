@@ -32,6 +32,11 @@ def in_place(values):
     return values
 
 
+def through_a_view(values):
+    values.unflatten(1, (5, -1)).relu_()
+    return values
+
+
 @pytest.mark.parametrize(
     ("function", "rounded_off"),
     [
@@ -39,6 +44,7 @@ def in_place(values):
         (nn.ReLU(), softplus),
         (nn.ReLU(inplace=True), softplus),
         (in_place, softplus),
+        (through_a_view, softplus),
         (torch.ops.aten.relu.default, softplus),
         (nn.LeakyReLU(0.2), lambda z: 0.2 * z + 0.8 * softplus(z)),
         (nn.ReLU6(inplace=True), lambda z: softplus(z) - softplus(z, 6)),
