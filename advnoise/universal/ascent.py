@@ -15,6 +15,7 @@ from advnoise._helpers.state import rewinding
 from advnoise._helpers.torch_private import holds_data
 from advnoise.backends.network import AdaptsError
 from advnoise.data import loaders
+from advnoise.data.fingerprints import image_fingerprints
 from advnoise.data.loaders import Batch, Loader
 from advnoise.engine.goals import goal_of
 from advnoise.engine.invariance import are_photographs, is_invariant
@@ -72,6 +73,7 @@ class Ascent:
         needed = recipe.starts * epochs * epoch // ranks.size
         self.examined = needed >= _GRADIENTS_THAT_REPAY_EXAMINING
         self.held_out: list[stream.Example] = []
+        self.fitted: list[Tensor] = []
         # An epoch is a pass over all of the images.
         if share is None or recipe.epochs or not self.examined:
             self.examples = stream.examples(
@@ -157,10 +159,11 @@ class Ascent:
     def _scoring_batches(self) -> tuple[list[Batch], bool]:
         """The held-out images or, if they are too few, some fitting images; and which it is."""
         agree = self.fitting.ranks.gather
-        held_out = all(agree(len(self.held_out) >= holding_out.FEWEST_HELD_OUT))
+        unseen = holding_out.without_copies(self.held_out, self.fitted, self.fitting.ranks)
+        held_out = all(agree(len(unseen) >= holding_out.FEWEST_HELD_OUT))
         examples = [
             (image if image.shape == self.image_shape else self._shown(image[None])[0], label)
-            for image, label in (self.held_out if held_out else self.first)
+            for image, label in (unseen if held_out else self.first)
         ]
         size = self.batch_size if self.mixes else max(len(examples), 1)
         source = iter(examples)
@@ -204,6 +207,8 @@ class Ascent:
 
     def _fresh(self, count: int) -> tuple[Tensor, Tensor]:
         points, labels = stream.take(self.examples, count)
+        if self.held_out and holds_data(points):
+            self.fitted.append(image_fingerprints(points))
         if labels is None and (self.recipe.target is not None or self._loss() == "dissimilarity"):
             labels = [0] * len(points)  # these need none
         return points, self.fitting.labels(points, labels)

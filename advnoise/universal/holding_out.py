@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from advnoise.data import loaders
+from advnoise.data.fingerprints import image_fingerprints
 from advnoise.data.loaders import Loader
+from advnoise.data.ranks import Ranks
 from advnoise.threat.pixels import digest
 from advnoise.universal import stream
 from advnoise.universal.stream import Example, Reader
@@ -34,6 +37,12 @@ def split(
     rest = loaders.rebuilt(loader, [item for item in items if item not in chosen])
     held = [*stream.one_pass(loaders.rebuilt(loader, sorted(chosen)), reader)]
     return held, stream.examples(rest, needed, reader)
+
+
+def without_copies(held: list[Example], fitted: list[Tensor], ranks: Ranks) -> list[Example]:
+    """Those whose fingerprint no rank has fitted on, as it may in an oversampled data set."""
+    seen = set().union(*ranks.gather(torch.cat(fitted).tolist() if fitted else []))
+    return [one for one in held if not seen or int(image_fingerprints(one[0][None])) not in seen]
 
 
 def _withholding(source: Iterator[Example], held: list[Example], wanted: int) -> Iterator[Example]:
