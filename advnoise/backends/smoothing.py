@@ -7,7 +7,7 @@ zero, is passed straight through. A clamp gets the slope 1 on its limits, where 
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,12 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from advnoise._helpers.trees import tensors
+
+
+class _Operation(NamedTuple):
+    name: str
+    out_of_place: Callable[..., Tensor]
+    in_place: bool
 
 
 class Smoothed(TorchFunctionMode):
@@ -33,17 +39,18 @@ class Smoothed(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        slope_of = _KINKS.get(func) if self._width else None
-        clamps = func in _CLAMPS and not tensors((args[1:], kwargs))
-        if (slope_of or clamps or func in _ROUNDINGS) and args and torch.is_grad_enabled():
+        name, out_of_place, in_place = _OPERATIONS.get(func) or _Operation("", func, False)
+        slope_of = _SLOPES.get(name) if self._width else None
+        clamps = name in _CLAMPS and not tensors((args[1:], kwargs))
+        if (slope_of or clamps or name in _ROUNDINGS) and args and torch.is_grad_enabled():
             source, *settings = args
             source = source.to(source.dtype)  # a real tensor, also on the fused route
             if source.requires_grad and (source.ndim > 1 or not slope_of):
-                in_place = kwargs.pop("inplace", False) or func in _OUT_OF_PLACE
+                in_place = kwargs.pop("inplace", False) or in_place
                 values = source.detach()
                 slope = slope_of and slope_of(partial(self._step, values), *settings, **kwargs)
                 # The real operation joins the graph, because a checkpoint will run it again.
-                output = _OUT_OF_PLACE.get(func, func)(source, *settings, **kwargs)
+                output = out_of_place(source, *settings, **kwargs)
                 slope = output.detach() == values if clamps else slope
                 return _WithSlope.apply(source, output.detach, slope, in_place)
         return func(*args, **kwargs)
@@ -86,24 +93,25 @@ def _hardtanh(step: _Step, min_val: float = -1, max_val: float = 1) -> Tensor:
     return step(min_val).sub_(step(max_val))
 
 
-_aten = torch.ops.aten  # what an exported module calls
-_OUT_OF_PLACE: dict[Any, Any] = {
-    _aten.relu_.default: torch.relu,
-    torch.relu_: torch.relu,
-    Tensor.relu_: torch.relu,
-    Tensor.round_: torch.round,
-    Tensor.floor_: torch.floor,
-    Tensor.clamp_: torch.clamp,
-    Tensor.clip_: torch.clamp,
+def _spellings(name: str) -> list[Any]:
+    """As a function, as a method, and as an exported module calls it."""
+    exported = getattr(torch.ops.aten, name, None)
+    found = [getattr(home, name, None) for home in (F, torch, Tensor)]
+    found += [getattr(exported, overload, None) for overload in ("default", "decimals")]
+    return [one for one in found if one is not None]
+
+
+_SLOPES: dict[str, Callable[..., Tensor]] = {
+    "relu": _relu,
+    "leaky_relu": _leaky_relu,
+    "hardtanh": _hardtanh,
+    "relu6": partial(_hardtanh, min_val=0, max_val=6),
 }
-_KINKS: dict[Any, Callable[..., Tensor]] = {
-    **dict.fromkeys((F.relu, torch.relu, Tensor.relu, torch.relu_, Tensor.relu_), _relu),
-    **dict.fromkeys((_aten.relu.default, _aten.relu_.default), _relu),
-    F.leaky_relu: _leaky_relu,
-    F.hardtanh: _hardtanh,
-    F.relu6: partial(_hardtanh, min_val=0, max_val=6),
-}
-_CLAMPS = {torch.clamp, torch.clip, Tensor.clamp, Tensor.clip, Tensor.clamp_, Tensor.clip_}
-_ROUNDINGS = {Tensor.round_, Tensor.floor_} | {
-    getattr(home, name) for home in (torch, Tensor) for name in ("round", "floor", "ceil", "trunc")
+_CLAMPS = ("clamp", "clip", "clamp_min", "clamp_max")
+_ROUNDINGS = ("round", "floor", "ceil", "trunc", "fix")
+_OPERATIONS = {
+    func: _Operation(name, _spellings(name)[0] if suffix else func, bool(suffix))
+    for name in (*_SLOPES, *_CLAMPS, *_ROUNDINGS)
+    for suffix in ("", "_")
+    for func in _spellings(name + suffix)
 }

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from advnoise.backends.backend import Backend
 from advnoise.backends.smoothing import Smoothed
 from advnoise.threat.objective import linear
+from tests.helpers import Wrapped
 from tests.routes import force_bfloat16, force_fusing
 
 WIDTH = 0.3
@@ -48,6 +49,8 @@ def through_a_view(values):
         (torch.ops.aten.relu.default, softplus),
         (nn.LeakyReLU(0.2), lambda z: 0.2 * z + 0.8 * softplus(z)),
         (nn.ReLU6(inplace=True), lambda z: softplus(z) - softplus(z, 6)),
+        (lambda z: F.leaky_relu_(z, 0.2), lambda z: 0.2 * z + 0.8 * softplus(z)),
+        (lambda z: F.hardtanh_(z, -2, 1), lambda z: softplus(z, -2) - softplus(z, 1)),
         (F.relu6, lambda z: softplus(z) - softplus(z, 6)),
         (nn.Hardtanh(-2, 1), lambda z: softplus(z, -2) - softplus(z, 1)),
     ],
@@ -62,7 +65,10 @@ def test_a_kink_keeps_its_value_and_gets_the_slope_of_a_softplus(function, round
 @pytest.mark.parametrize("width", [0, WIDTH])
 @pytest.mark.parametrize(
     "rounding",
-    [torch.round, torch.Tensor.floor, torch.Tensor.round_, partial(torch.round, decimals=1)],
+    [
+        *(torch.round, torch.Tensor.floor, partial(torch.round, decimals=1), torch.fix),
+        *(torch.Tensor.round_, torch.Tensor.ceil_, torch.trunc_, partial(torch.round_, decimals=1)),
+    ],
 )
 def test_rounding_is_passed_straight_through(rounding, width):
     values = torch.randn(20)
@@ -71,11 +77,34 @@ def test_rounding_is_passed_straight_through(rounding, width):
 
 
 @pytest.mark.parametrize("width", [0, WIDTH])
-@pytest.mark.parametrize("clamp", [torch.clamp, torch.Tensor.clip, torch.Tensor.clamp_])
+@pytest.mark.parametrize(
+    "clamp", [torch.clamp, torch.Tensor.clip, torch.Tensor.clamp_, torch.clip_]
+)
 def test_a_clamp_has_the_slope_one_on_its_limits(clamp, width):
     values = torch.tensor([-1, 0, 0.5, 1, 2])
     output, slope = slope_of(Smoothed(lambda z: clamp(1 * z, 0, max=1), width), values)
     assert output.tolist() == [0, 0, 0.5, 1, 1] and slope.tolist() == [0, 1, 1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        *(
+            kind(inplace=flag)
+            for kind in (nn.ReLU, nn.ReLU6, nn.LeakyReLU)
+            for flag in (False, True)
+        ),
+        *(torch.Tensor.ceil_, partial(torch.round, decimals=1), partial(torch.clamp, min=0, max=1)),
+        *(partial(torch.clamp_min, min=0), partial(torch.Tensor.clamp_max_, max=1)),
+    ],
+)
+def test_an_exported_module_gives_the_same_surrogate(layer):
+    model = Wrapped(nn.Identity(), lambda z: layer(2 * z))
+    values = torch.tensor([[-1, 0, 0.2, 0.5, 2.9, 4]])
+    exported = torch.export.export(model, (values,)).module()
+    found, expected = (slope_of(Smoothed(one, WIDTH), values) for one in (exported, model))
+    assert all(map(torch.equal, found, expected))
+    assert not torch.equal(found[1], slope_of(model, values)[1])
 
 
 def surrogate_gradient(model, images, progress=0.0, rough=False):
