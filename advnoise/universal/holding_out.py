@@ -15,6 +15,7 @@ from advnoise.universal.stream import Example, Reader
 
 FEWEST_HELD_OUT = 8
 _ONE_IN = 8
+_MOST_COPIES = 0.05  # ours: leaving these out moves a score by five points at most
 
 
 def split(
@@ -40,9 +41,13 @@ def split(
 
 
 def without_copies(held: list[Example], fitted: list[Tensor], ranks: Ranks) -> list[Example]:
-    """Those whose fingerprint no rank has fitted on, as it may in an oversampled data set."""
+    """Those whose fingerprint no rank has fitted on, or none if that leaves a skewed sample.
+
+    An oversampled data set repeats its rare classes, so copies are not a random part of it.
+    """
     seen = set().union(*ranks.gather(torch.cat(fitted).tolist() if fitted else []))
-    return [one for one in held if not seen or int(image_fingerprints(one[0][None])) not in seen]
+    rest = [one for one in held if not seen or int(image_fingerprints(one[0][None])) not in seen]
+    return rest if len(rest) >= (1 - _MOST_COPIES) * len(held) else []
 
 
 def _withholding(source: Iterator[Example], held: list[Example], wanted: int) -> Iterator[Example]:

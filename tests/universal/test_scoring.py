@@ -40,17 +40,18 @@ def test_the_score_is_that_of_the_images_that_were_not_fitted(form, target):
     assert fit.score.random_success < fit.score.success - 0.2
 
 
-@pytest.mark.parametrize("doubled", [60, 160])
-def test_a_copy_of_a_fitted_image_is_not_scored(doubled):
-    model, images, labels, fitted, limits = numbered(160)
+@pytest.mark.parametrize("doubled", [8, 100, 400])
+def test_a_few_copies_of_fitted_images_are_left_out_and_many_leave_no_score(doubled):
+    model, images, labels, fitted, limits = numbered(400)
     loader = loader_of(*(torch.cat([one, one[:doubled]]) for one in (images, labels)))
-    fit = advnoise.UniversalNoise(eps=0.03, budget=960, limits=limits, seed=0).run(model, loader)
-    unseen = sorted(set(range(160)) - fitted)
-    if doubled == 160:
+    recipe = advnoise.UniversalNoise(eps=0.03, budget=1600, batch_size=16, limits=limits, seed=0)
+    fit = recipe.run(model, loader)
+    unseen = sorted(set(range(400)) - fitted)
+    if doubled > 8:
         assert fit.score is None
     else:
         noisy = advnoise.apply_noise(images[unseen], fit.noise)
-        assert fit.score.images == len(unseen)
+        assert fit.score.images == len(unseen) < 50
         assert fit.score.success == pytest.approx(error(model, noisy, labels[unseen]))
 
 
