@@ -1,16 +1,19 @@
 """Whether a model sees the same in a moved image, as networks for photographs do."""
 
+import logging
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from advnoise._helpers.state import rewinding
+from advnoise._helpers.state import seeded
 from advnoise._helpers.torch_private import holds_data
 from advnoise.backends.backend import Backend
 from advnoise.threat.losses import unmasked
 from advnoise.threat.pixels import PixelSpace
+
+log = logging.getLogger("advnoise")
 
 # Ours. Under a zoom or a shift, three ImageNet networks kept 0.8 or more, and networks for centred
 # digits that it disturbs 0.4 or less.
@@ -34,7 +37,7 @@ def is_invariant(
     """Whether the logits of moved images go with the images' own, which may be ``known``."""
     if not holds_data(points):
         return True
-    with rewinding(points.device):
+    with seeded(0, points.device):  # so that the verdict does not depend on the caller's seed
         views = [move(points) for _ in range(0, _FEWEST_VIEWS, len(points))]
         own = backend.logits(space.normalize(points)) if known is None else known
         answers = [own, *(backend.logits(space.normalize(view)) for view in views)]
@@ -42,4 +45,8 @@ def is_invariant(
     if len(points) >= _FEWEST_VIEWS:  # what all images share would pass for agreement
         logits = logits - logits.mean(1, keepdim=True)
     clean, moved = logits[:1].expand_as(logits[1:]).flatten(), logits[1:].flatten()
-    return not F.cosine_similarity(clean, moved, 0, 1e-30) < _LEAST_CORRELATION
+    correlation = float(F.cosine_similarity(clean, moved, 0, 1e-30))
+    if correlation < _LEAST_CORRELATION:
+        log.info("Images are not moved, as that upsets the logits (correlation %.2f).", correlation)
+        return False
+    return True

@@ -84,7 +84,7 @@ class TransferAttack(Attack):
 
 
 def attack(*, eps: float, budget: int = TransferAttack.budget, **settings: Any) -> TransferAttack:
-    """The attack that transfers best for ``budget`` gradients an image: a :class:`TransferAttack`.
+    """An attack that transfers, from ``budget`` gradients an image: a :class:`TransferAttack`.
 
     Args:
         eps: The largest change, in pixel units.

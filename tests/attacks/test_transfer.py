@@ -298,3 +298,12 @@ def test_a_model_that_a_zoom_leaves_alone_gets_zoomed_images():
     model, images = torch.nn.Sequential(*layers), torch.rand(8, 3, 1, 1).expand(-1, -1, 64, 64)
     first, second = (transfer.attack(eps=0.01, budget=4, seed=s)(model, images) for s in (0, 1))
     assert not torch.equal(first, second)  # momentum alone draws nothing
+
+
+def test_the_seed_has_no_say_in_whether_images_are_zoomed(log):
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64 * 64, 5))
+    images = torch.rand(8, 1, 64, 64)
+    for seed in range(4):
+        transfer.attack(eps=0.01, budget=1, seed=seed)(model, images)
+    verdicts = [line for line in log.messages if "not moved" in line]
+    assert len(verdicts) == 4 and len(set(verdicts)) == 1
