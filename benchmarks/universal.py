@@ -7,6 +7,7 @@ The fitting loader only centre-crops, and is in class order if the folder is.
 
 import _thread
 import random
+import signal
 import threading
 from functools import cache
 
@@ -112,6 +113,7 @@ def equal_time(seconds=30):
     from benchmarks.peers import art_classifier
 
     def deepfool(model, seed):
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         timer = threading.Timer(seconds, _thread.interrupt_main)
         timer.start()
         try:
