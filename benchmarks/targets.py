@@ -91,7 +91,7 @@ def beside_art(target=859):
             attack.apply_patch(batch.cpu().numpy(), scale), device=DEVICE
         )
 
-    for rate, batch_size in ((5.0, 16), (0.1, 4)):  # as it comes, and tuned
+    for rate, batch_size in ((5.0, 16), (0.1, 4)):  # as it comes, and for a short run
         method = f"ART, rate {rate}, batch {batch_size}"
         rows.append(row(model, target, method, partial(fit, rate, batch_size), PLACES))
     return rows
